@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+# Nothing here needs a cloud account, so the look-ups that libraries make by default are off.
+OFFLINE := RAY_USAGE_STATS_ENABLED=0 TPU_SKIP_MDS_QUERY=true NO_GCE_CHECK=true
+
+.PHONY: setup demo test lint pins
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tpuobs needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement requirements-dev.txt --editable .
+	@touch $@
+
+demo: $(INSTALLED)
+	@$(OFFLINE) RAY_ADDRESS=local $(BIN)/python examples/train_ray.py
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+pins: $(INSTALLED)
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra all --group dev \
+		--no-header --no-annotate pyproject.toml --output-file requirements-dev.txt

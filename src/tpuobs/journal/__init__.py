@@ -1,0 +1,1 @@
+"""The files that hold a run. Standard library only; docs/journal.md is the specification."""

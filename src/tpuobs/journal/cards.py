@@ -1,0 +1,71 @@
+"""A writer's card on disk: one frame, overwritten in place so that a full disk cannot stop it."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from pathlib import Path
+
+from tpuobs.journal import frames, locks, segment
+from tpuobs.model import layout
+from tpuobs.model.records import Card
+
+RESERVED_BYTES = 8192
+
+
+def encode_card(card: Card) -> bytes:
+    return frames.encode(segment.CARD, segment.to_json({"version": segment.VERSION, **vars(card)}))
+
+
+def decode_card(data: bytes) -> Card | None:
+    for kind, payload in frames.scan(data).frames:
+        if kind == segment.CARD:
+            try:
+                stored = json.loads(payload)
+                segment.check_version(stored)
+                card = Card.from_dict(stored)
+            except (ValueError, LookupError, TypeError, RecursionError):
+                return None
+            # The writer id becomes part of file names.
+            return card if str(card.writer).isalnum() else None
+    return None
+
+
+def read_card(path: Path) -> Card | None:
+    """None if the card is missing or damaged."""
+    for _ in range(3):  # a read can meet a write half way
+        try:
+            if card := decode_card(path.read_bytes()):
+                return card
+        except OSError:
+            return None
+        time.sleep(0.002)
+    return None
+
+
+def read_local_card(run_folder: Path, writer: str) -> Card | None:
+    """The card, closed as `lost` if its writer has gone without a last word."""
+    path = run_folder / layout.card_path(writer)
+    card = read_card(path)
+    if card and not card.closed and locks.is_locked(run_folder / layout.lock_path(writer)) is False:
+        # It may have closed properly between those two looks.
+        card = read_card(path) or card
+        close_as_lost(card)
+    return card
+
+
+def local_writers(run_folder: Path) -> list[str]:
+    try:
+        names = os.listdir(run_folder / layout.WRITERS)
+    except OSError:
+        return []
+    return [
+        name.removesuffix(layout.CARD_SUFFIX) for name in names if name.endswith(layout.CARD_SUFFIX)
+    ]
+
+
+def close_as_lost(card: Card) -> None:
+    card.closed = True
+    if card.status == "running":
+        card.status = "lost"

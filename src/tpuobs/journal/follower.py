@@ -1,0 +1,113 @@
+"""Follows one writer's journal on local disk, from a cursor that survives sealing."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tpuobs.journal.segment import Segment, encode_header
+from tpuobs.model import layout
+from tpuobs.model.records import Note, Table
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Counts rows and notes rather than bytes, because sealing moves the bytes."""
+
+    segment: int = 0
+    rows: dict[int, int] = field(default_factory=dict)
+    notes: int = 0
+
+    def to_json(self) -> list[Any]:
+        return [self.segment, sorted(self.rows.items()), self.notes]
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> Cursor:
+        segment, rows, notes = stored
+        return cls(int(segment), {int(table): int(count) for table, count in rows}, int(notes))
+
+
+@dataclass
+class Batch:
+    """What lies between two cursors in one segment."""
+
+    start: Cursor
+    end: Cursor
+    tables: dict[int, Table]
+    notes: list[Note]
+
+    def __bool__(self) -> bool:
+        return self.start != self.end
+
+
+class Follower:
+    def __init__(self, run_folder: Path, writer: str, cursor: Cursor | None = None) -> None:
+        self.cursor = cursor or Cursor()
+        self._folder = run_folder
+        self._writer = writer
+        self._segment = Segment()
+        self._loaded = (-1, False)  # the segment's number, and whether from its sealed file
+
+    def peek(self, until: Cursor | None = None) -> Batch:
+        """What is unread in the cursor's segment. Set `cursor` to the batch's end to go on."""
+        start = self.cursor
+        next_segment = self._load(start.segment)
+        whole = {table_id: len(table) for table_id, table in self._segment.tables.items()}
+        rows, notes = whole, len(self._segment.notes)
+        if until is not None and until.segment == start.segment:
+            rows, notes, next_segment = until.rows, until.notes, None
+        tables = {
+            table_id: table.slice(start.rows.get(table_id, 0), rows[table_id])
+            for table_id, table in self._segment.tables.items()
+            if rows.get(table_id, 0) > start.rows.get(table_id, 0)
+        }
+        if next_segment is None:
+            advanced = {table_id: rows[table_id] for table_id in tables}
+            end = Cursor(start.segment, start.rows | advanced, max(notes, start.notes))
+        else:
+            end = Cursor(next_segment)
+        return Batch(start, end, tables, self._segment.notes[start.notes : notes])
+
+    def read(self) -> Batch:
+        batch = self.peek()
+        self.cursor = batch.end
+        return batch
+
+    def _load(self, number: int) -> int | None:
+        """Brings that segment up to date. Returns the one after it, if this one is complete."""
+        if self._loaded == (number, True):
+            return number + 1
+        if self._loaded[0] != number:
+            self._segment, self._loaded = Segment(), (number, False)
+        # The tail first: it is removed only after its sealed form is in place.
+        tail_number = self._read_tail(number)
+        try:
+            sealed = (self._folder / layout.sealed_path(self._writer, number)).read_bytes()
+        except FileNotFoundError:
+            return None if tail_number == number else self._next_after(number, tail_number)
+        self._segment, self._loaded = Segment.decode(sealed), (number, True)
+        return number + 1
+
+    def _read_tail(self, number: int) -> int | None:
+        try:
+            with open(self._folder / layout.tail_path(self._writer), "rb", buffering=0) as tail:
+                found = Segment.decode(tail.read(2 * len(encode_header(number)))).number
+                if found == number:
+                    tail.seek(self._segment.size)
+                    self._segment.feed(tail.readall())
+                return found
+        except FileNotFoundError:
+            return None
+
+    def _next_after(self, number: int, tail_number: int | None) -> int | None:
+        """Steps over segments that were freed once they were safe in a store."""
+        try:
+            sealed = map(layout.parse_sealed, os.listdir(self._folder / layout.JOURNAL))
+        except FileNotFoundError:
+            return None
+        numbers = [found[1] for found in sealed if found and found[0] == self._writer]
+        numbers += [] if tail_number is None else [tail_number]
+        first = min((n for n in numbers if n >= number), default=number)
+        return first if first > number else None

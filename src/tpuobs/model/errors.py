@@ -1,0 +1,39 @@
+"""The errors that tpuobs raises. Each message names the cause and a next step."""
+
+
+class TpuobsError(Exception):
+    """Something that tpuobs was asked to do could not be done."""
+
+
+class SettingError(TpuobsError, ValueError):
+    """An argument, flag or variable has a value that cannot be used."""
+
+
+class RunNotFoundError(TpuobsError, LookupError):
+    """No run has that id or name."""
+
+
+class SeriesNotFoundError(TpuobsError, KeyError):
+    """The run has no such series."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would quote it
+
+
+class MissingExtraError(TpuobsError, ImportError):
+    """A feature needs packages that are not installed."""
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(
+            f"{feature} needs the '{extra}' extra. "
+            f"In the tpuobs source folder, run: pip install '.[{extra}]'"
+        )
+
+
+class DeliveryError(TpuobsError):
+    """A store or another destination could not be reached, or refused."""
+
+    def __init__(self, message: str, *, passing: bool = True, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.passing = passing  # False if somebody has to change something first
+        self.retry_after = retry_after

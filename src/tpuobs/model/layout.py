@@ -1,0 +1,132 @@
+"""Where things are in a journal folder or a store. Both have one layout."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpuobs.model.errors import SettingError
+
+WRITERS = "writers"
+JOURNAL = "journal"
+PROFILES = "plugins/profile"
+REQUESTS = "requests/capture.json"
+# Locks, cursors and unfinished files. Never copied to a store.
+PRIVATE = ".local"
+RELAYED_REQUESTS = f"{PRIVATE}/requests.json"
+LARGEST_REQUESTS = 1 << 20
+
+CARD_SUFFIX = ".card"
+TRACE_SUFFIX = ".xplane.pb"
+
+_LONGEST_ID_BYTES = 200
+_SEALED = re.compile(r"(?P<writer>[0-9a-f]+)\.(?P<number>\d+)\.seg")
+
+
+def card_path(writer: str) -> str:
+    return f"{WRITERS}/{writer}{CARD_SUFFIX}"
+
+
+def tail_path(writer: str) -> str:
+    return f"{JOURNAL}/{writer}.tail"
+
+
+def sealed_path(writer: str, number: int) -> str:
+    return f"{JOURNAL}/{writer}.{number:06d}.seg"
+
+
+def parse_sealed(path: str) -> tuple[str, int] | None:
+    """The writer and number of a sealed segment; None for any other file."""
+    match = _SEALED.fullmatch(path.rpartition("/")[2])
+    return (match["writer"], int(match["number"])) if match else None
+
+
+def capture_names(name: str) -> Iterator[str]:
+    """The names to try in turn, so that no capture overwrites another."""
+    yield name
+    for number in itertools.count(2):
+        yield f"{name}-take-{number}"
+
+
+def lock_path(name: str) -> str:
+    return f"{PRIVATE}/{name}.lock"
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:8]
+
+
+def slug(text: str) -> str:
+    """`text` as one safe path segment. Texts that differ give slugs that differ."""
+    safe = re.sub(r"[^\w.-]+", "-", text).strip("-.")
+    safe = safe.encode()[:100].decode(errors="ignore")
+    return safe if safe and safe == text else f"{safe or 'run'}-{short_hash(text)}"
+
+
+def check_run_id(run_id: str) -> str:
+    """An id names a folder and a GCS prefix, so it must be safe as both."""
+    usable = (
+        run_id.isprintable()
+        and 0 < len(run_id.encode()) <= _LONGEST_ID_BYTES
+        and not run_id.startswith((".", "-"))
+        and not set(run_id) & set("/\\~#[]*?")
+        and run_id != "latest"
+    )
+    if not usable:
+        raise SettingError(
+            f"{run_id[:60]!r} cannot be a run id. Use up to {_LONGEST_ID_BYTES} bytes without "
+            "/ \\ ~ # [ ] * ? or a leading . or -, and not the word 'latest'."
+        )
+    return run_id
+
+
+def make_folder(path: Path) -> Path:
+    """Creates `path` as open as its parent, since a pod's containers may be different users."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        parent_mode = path.parent.stat().st_mode
+        # A sticky parent such as /tmp is open to everyone without being meant as shared.
+        if parent_mode & 0o022 and not parent_mode & stat.S_ISVTX:
+            with contextlib.suppress(OSError):
+                path.chmod(stat.S_IMODE(parent_mode))
+    return path
+
+
+def open_shared(path: Path, flags: int) -> int:
+    """Opens or creates a file that whoever may write in its folder may use."""
+    descriptor = os.open(path, flags | os.O_CREAT | os.O_CLOEXEC, 0o666)
+    with contextlib.suppress(OSError):  # the file may be another user's
+        folder_mode = path.parent.stat().st_mode
+        if folder_mode & 0o022:
+            os.fchmod(descriptor, folder_mode & 0o666)
+    return descriptor
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
+    try:
+        with open(open_shared(unfinished, os.O_WRONLY), "wb") as file:
+            file.write(content)
+        unfinished.replace(path)
+    except OSError:
+        unfinished.unlink(missing_ok=True)
+        raise
+
+
+def bytes_used(root: Path, area: str) -> int:
+    """The size of one area, such as JOURNAL, over every run in a folder."""
+    total = 0
+    for run in os.listdir(root):
+        for folder, _, names in os.walk(root / run / area):
+            for name in names:
+                with contextlib.suppress(OSError):  # sealed or freed meanwhile
+                    total += os.stat(os.path.join(folder, name)).st_size
+    return total

@@ -1,0 +1,22 @@
+"""Every size that tpuobs enforces. docs/recording.md lists them for users."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+SERIES_PER_RUN = 10_000
+VECTOR_ELEMENTS = 1_024
+NAME_CHARACTERS = 256
+LABELS_PER_SERIES = 16
+PHASES_PER_RUN = 64
+CONFIG_BYTES = MIB
+EVENT_BYTES = 64 * KIB
+QUEUE_BYTES = 64 * MIB
+JOURNAL_BYTES = 10 * GIB
+PROFILE_BYTES = 20 * GIB
+
+# Steps are stored as float64, which holds every integer up to this one.
+LARGEST_STEP = 2**53
+
+# Seen through a store, a writer is alive while its card is younger than this.
+HEARTBEAT_SECONDS = 120.0

@@ -1,0 +1,178 @@
+"""Turns a setting, as typed in code, a flag or a variable, into its value.
+
+Each parser raises ValueError saying what it accepts; `parse` adds the setting's name.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tpuobs.model import limits
+from tpuobs.model.errors import SettingError
+
+T = TypeVar("T")
+
+EXPORTS = ("prometheus", "cloud-logging", "otlp", "stdout", "tensorboard")
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS |= {"second": 1, "seconds": 1, "minute": 60, "minutes": 60, "hour": 3600, "hours": 3600}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+
+
+def parse(name: str, parser: Callable[[Any], T], value: Any) -> T:
+    try:
+        return parser(value)
+    except SettingError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise SettingError(f"{name}={repr(value)[:80]} cannot be used: {error}.") from None
+
+
+def setting(name: str, parser: Callable[[Any], T], given: Any = None) -> T | None:
+    """The argument if it was given, else TPUOBS_<NAME>, else None."""
+    if given is not None:
+        return parse(name, parser, given)
+    variable = "TPUOBS_RUN_ID" if name == "id" else f"TPUOBS_{name.upper()}"
+    typed = os.environ.get(variable, "").strip()
+    return parse(variable, parser, typed) if typed else None
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError("expected text")
+    stripped = str(value).strip()
+    if not 0 < len(stripped) <= limits.NAME_CHARACTERS:
+        raise ValueError(f"expected 1 to {limits.NAME_CHARACTERS} characters")
+    return stripped
+
+
+def switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word in ("1", "true", "yes", "on", "y", "t"):
+        return True
+    if word in ("0", "false", "no", "off", "n", "f"):
+        return False
+    raise ValueError("expected true or false (also 1/0, yes/no, on/off)")
+
+
+def _as_float(value: Any) -> float:
+    if isinstance(value, str) and re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*", value):
+        value = value.replace(",", "")
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def amount(value: Any) -> float:
+    number = _as_float(value)
+    if not 0 < number < math.inf:
+        raise ValueError("expected a number above 0, such as 4096 or 2.5e17")
+    return number
+
+
+def index(value: Any) -> int:
+    number = _as_float(value)
+    if not (0 <= number <= limits.LARGEST_STEP and number.is_integer()):
+        raise ValueError("expected a whole number, 0 or more")
+    return int(number)
+
+
+def count(value: Any) -> int:
+    number = _as_float(value)
+    if not (1 <= number <= limits.LARGEST_STEP and number.is_integer()):
+        raise ValueError("expected a whole number, 1 or more")
+    return int(number)
+
+
+def _with_unit(value: Any, units: dict[str, Any], expected: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+) *([a-z]*)", str(value).strip().lower())
+    if not match or match[2] not in units or not math.isfinite(float(match[1])):
+        raise ValueError(f"expected {expected}")
+    return float(float(match[1]) * units[match[2]])
+
+
+def duration(value: Any) -> float:
+    if hasattr(value, "total_seconds"):
+        value = value.total_seconds()
+    return _with_unit(value, _SECONDS, "a time such as 10, 10s, 500ms, 5m or 1h")
+
+
+def positive_duration(value: Any) -> float:
+    seconds = duration(value)
+    if seconds == 0:
+        raise ValueError("expected a time above 0")
+    return seconds
+
+
+def size(value: Any) -> int:
+    return int(_with_unit(value, _BYTES, "a size such as 500MB or 10GiB"))
+
+
+def folder(value: Any) -> Path:
+    typed = os.fspath(value).strip().removeprefix("file://")
+    if not typed or "://" in typed or typed.lower().startswith("gs:/") or "\0" in typed:
+        raise ValueError("expected a folder on a local disk")
+    return Path(os.path.abspath(os.path.expanduser(typed)))
+
+
+def store(value: Any) -> str:
+    """A `gs://bucket/prefix` or an absolute folder, with no trailing slash."""
+    typed = os.fspath(value).strip()
+    if typed[:5].lower() == "gs://":
+        bucket, *parts = typed[5:].split("/")
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?", bucket):
+            raise ValueError("expected a bucket name in lower case after gs://")
+        if not typed.isprintable() or {".", ".."} & set(parts):
+            raise ValueError("a bucket path cannot hold '.', '..' or control characters")
+        return "/".join([f"gs://{bucket}", *filter(None, parts)])
+    try:
+        return str(folder(typed))
+    except ValueError:
+        raise ValueError("expected gs://bucket/path or a folder") from None
+
+
+def words(value: Any) -> list[str]:
+    """A list, or text with commas or spaces between its items."""
+    items: Iterable[Any] = [value] if isinstance(value, str | int) else value
+    return [word for item in items for word in re.split(r"[,\s]+", str(item)) if word]
+
+
+def exports(value: Any) -> tuple[str, ...]:
+    names = [word.lower().replace("_", "-") for word in words(value)]
+    for name in names:
+        if name not in (*EXPORTS, "none"):
+            raise ValueError(f"{name!r} is not one of {', '.join(EXPORTS)}")
+    return tuple(name for name in dict.fromkeys(names) if name != "none")
+
+
+def ranks(value: Any) -> tuple[int, ...]:
+    """Such as `[0, 3]`, `0,3` or `0-3`."""
+    chosen: set[int] = set()
+    for word in words(value):
+        match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", word)
+        if not match:
+            raise ValueError("expected ranks such as 0, 0,3 or 0-3")
+        chosen.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if not chosen:
+        raise ValueError("expected at least one rank")
+    return tuple(sorted(chosen))
+
+
+def address(value: Any) -> str:
+    """`host:port`. A bare port is on loopback, and `:port` is on every interface."""
+    typed = str(value).strip().lower().removeprefix("http://").rstrip("/")
+    match = re.fullmatch(r"(?:(\[[0-9a-f:.]+\]|[\w.-]*):)?(\d{1,5})", typed)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise ValueError("expected host:port, such as 127.0.0.1:10431")
+    host = "127.0.0.1" if match[1] is None else match[1] or "0.0.0.0"
+    return f"{host}:{int(match[2])}"

@@ -1,0 +1,128 @@
+"""What a journal holds: tables of numbers, notes, and one card for each writer."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+Labels = tuple[tuple[str, str], ...]
+Note = dict[str, Any]
+
+# A run's status is the first of these that any rank of its latest attempt has.
+STATUSES = ("running", "preempted", "failed", "lost", "interrupted", "finished")
+
+# The step of a reading that was taken before the run's first step.
+NO_STEP = float("nan")
+
+
+def as_labels(labels: Mapping[str, object] | None) -> Labels:
+    return tuple(sorted((str(key), str(value)) for key, value in (labels or {}).items()))
+
+
+class Column(NamedTuple):
+    """The identity of a series."""
+
+    name: str
+    labels: Labels = ()
+
+    def __str__(self) -> str:
+        pairs = ",".join(f"{key}={value}" for key, value in self.labels)
+        return f"{self.name}{{{pairs}}}" if pairs else self.name
+
+
+Columns = tuple[Column, ...]
+
+
+@dataclass
+class Table:
+    """Rows of (step, time, one value a column), one after another in `cells`."""
+
+    columns: Columns
+    cells: array[float] = field(default_factory=lambda: array("d"))
+
+    @property
+    def width(self) -> int:
+        return len(self.columns) + 2
+
+    def __len__(self) -> int:
+        return len(self.cells) // self.width
+
+    def rows(self) -> Iterator[tuple[float, ...]]:
+        return zip(*[iter(self.cells)] * self.width, strict=True)
+
+    def slice(self, start: int, stop: int) -> Table:
+        return Table(self.columns, self.cells[start * self.width : stop * self.width])
+
+
+def event(
+    name: str,
+    time: float,
+    step: int | None,
+    details: Mapping[str, Any],
+    severity: str = "info",
+    source: str = "tpuobs",
+) -> Note:
+    return {
+        "kind": "event",
+        "name": name,
+        "time": time,
+        "step": step,
+        "severity": severity,
+        "source": source,
+        "fields": dict(details),
+    }
+
+
+@dataclass
+class Card:
+    """A writer's identity and latest state: all that a list of runs needs to read."""
+
+    writer: str
+    run: str
+    role: str = "trainer"  # or "sidecar", for a host's readings
+    name: str = ""
+    group: str | None = None
+    id_given: bool = False
+
+    host: str = ""
+    pid: int = 0
+    rank: int = 0
+    world_size: int | None = None
+    slice: str | None = None
+    worker: str | None = None
+    chip: str | None = None
+    serves: str | None = None  # of a sidecar: the trainer whose host this is
+    launch: str | None = None  # the same for processes that were started together
+    accelerator: str | None = None
+    chips: float | None = None  # this process's share
+
+    started: float = 0.0  # when the process began to work for this run
+    opened: float = 0.0
+    seen: float = 0.0
+    status: str = "running"
+    closed: bool = False
+
+    first_step: int | None = None
+    last_step: int | None = None  # completed
+    dispatched_step: int | None = None
+    progressed: float | None = None  # when `last_step` completed
+    phase: str | None = None
+    timing: str | None = None  # "device" or "host"
+    loss: str | None = None  # the name of the series
+    latest: dict[str, Any] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
+    alerts: list[str] = field(default_factory=list)
+    captures: int = 0
+
+    store: str | None = None
+    export: list[str] = field(default_factory=list)
+    project: str | None = None
+    listen: str | None = None
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Card:
+        """Keys that a later release added are passed over."""
+        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
