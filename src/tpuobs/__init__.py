@@ -1,0 +1,69 @@
+"""Observability for training on TPUs.
+
+The names here, `tpuobs.flops`, `tpuobs.ray` and `tpuobs.mldiagnostics` are public. The other
+submodules are private and may change. Importing this starts nothing.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from tpuobs import flops as flops
+    from tpuobs import mldiagnostics as mldiagnostics
+    from tpuobs.analysis.listing import runs
+    from tpuobs.analysis.loaded import load
+    from tpuobs.model.errors import TpuobsError
+    from tpuobs.recording.opening import (
+        batches,
+        configure,
+        current_run,
+        event,
+        log,
+        phase,
+        profile,
+        profile_steps,
+        run,
+        step,
+    )
+    from tpuobs.recording.run import Run
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Run",
+    "TpuobsError",
+    "batches",
+    "configure",
+    "current_run",
+    "event",
+    "load",
+    "log",
+    "phase",
+    "profile",
+    "profile_steps",
+    "run",
+    "runs",
+    "step",
+]
+
+_SUBMODULES = ("flops", "mldiagnostics", "ray")
+_HOMES = dict.fromkeys(__all__, "recording.opening") | {
+    "Run": "recording.run",
+    "TpuobsError": "model.errors",
+    "load": "analysis.loaded",
+    "runs": "analysis.listing",
+}
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _import_module(f"tpuobs.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tpuobs' has no attribute {name!r}")
+        globals()[name] = getattr(_import_module(f"tpuobs.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

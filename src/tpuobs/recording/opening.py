@@ -1,0 +1,133 @@
+"""`tpuobs.run`, and the functions that act on whichever run is current."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from time import time as wall_time
+from typing import Any, TypeVar
+
+from tpuobs.model import parsing
+from tpuobs.model.settings import Settings, require_extras
+from tpuobs.recording import identity, launchers
+from tpuobs.recording.faults import Faults, say
+from tpuobs.recording.folder import open_journal
+from tpuobs.recording.marks import PhaseMark
+from tpuobs.recording.profile_block import ProfileBlock
+from tpuobs.recording.run import Run, open_runs
+from tpuobs.recording.session import Session
+from tpuobs.recording.tracer import TraceOptions
+
+T = TypeVar("T")
+
+_NO_RUN = Run("disabled")
+
+
+def run(
+    name: str | None = None,
+    *,
+    id: str | None = None,
+    group: str | None = None,
+    config: Any = None,
+    dir: str | os.PathLike[str] | None = None,
+    store: str | os.PathLike[str] | None = None,
+    export: str | Iterable[str] | None = None,
+    project: str | None = None,
+    listen: str | int | None = None,
+    sidecar: bool | None = None,
+    linger: float | str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    loss: str | None = None,
+    tokens_per_step: float | None = None,
+    examples_per_step: float | None = None,
+    flops_per_step: float | None = None,
+    peak_flops: float | None = None,
+    hang_timeout: float | str | None = None,
+    close_timeout: float | str | None = None,
+    strict: bool | None = None,
+) -> Run:
+    """Opens a run. Use it in a `with` block, call `finish()`, or let it close at exit.
+
+    Each setting also comes from TPUOBS_<NAME>; docs/settings.md describes them. A setting that
+    cannot be used raises ValueError here. After that, tpuobs warns and training goes on.
+    """
+    arguments = dict(locals())
+    if parsing.setting("disabled", parsing.switch):
+        return Run(id or "disabled")
+    settings = Settings.resolve(arguments)
+    if settings.sidecar:
+        require_extras(settings.store, settings.export)
+    faults, launch = Faults(settings.strict), launchers.detect()
+    card = identity.new_card(settings, launch, wall_time())
+    opened = Run(card.run)
+    if journal := open_journal(settings, card, faults):
+        opened._begin(Session(settings, launch, journal, faults, opened._close_first_at_exit))
+        opened.configure(config)
+        mirrored = f", mirrored to {settings.store}" if settings.store else ""
+        say(f"run {card.run} is in {settings.dir / card.run}{mirrored}")
+    return opened
+
+
+def current_run() -> Run | None:
+    """The newest open run that this thread opened, or else the newest of any thread."""
+    runs, thread = open_runs[::-1], threading.get_ident()
+    return next((run for run in runs if run._opener == thread), runs[0] if runs else None)
+
+
+def _current() -> Run:
+    return current_run() or _NO_RUN
+
+
+def _current_session() -> Session | None:
+    return _current()._session
+
+
+def log(values: Any, step: Any = None, *, labels: Mapping[str, object] | None = None) -> None:
+    """`Run.log` on the current run."""
+    _current().log(values, step, labels=labels)
+
+
+def step(n: Any) -> AbstractContextManager[None]:
+    """`Run.step` on the current run."""
+    return _current().step(n)
+
+
+def phase(name: str) -> PhaseMark:
+    """`Run.phase` on the current run. As a decorator, it finds the run at each call."""
+    return PhaseMark(_current_session, name)
+
+
+def batches(iterable: Iterable[T]) -> Iterator[T]:
+    """`Run.batches` on the run that is current when the first batch is asked for."""
+    yield from _current().batches(iterable)
+
+
+def event(name: str, /, **fields: Any) -> None:
+    """`Run.event` on the current run."""
+    _current().event(name, **fields)
+
+
+def configure(config: Any = None, **settings: Any) -> None:
+    """`Run.configure` on the current run."""
+    _current().configure(config, **settings)
+
+
+def profile(
+    name: str | None = None,
+    *,
+    ranks: Iterable[int] | None = None,
+    host_tracer: int = 2,
+    python_tracer: int = 0,
+    options: Mapping[str, Any] | None = None,
+) -> ProfileBlock:
+    """`Run.profile` on the current run. As a decorator, it finds the run at each call."""
+    wanted = TraceOptions(name, ranks, host_tracer, python_tracer, options)
+    return ProfileBlock(_current_session, wanted)
+
+
+def profile_steps(start: int, stop: int, **keywords: Any) -> None:
+    """`Run.profile_steps` on the current run."""
+    _current().profile_steps(start, stop, **keywords)

@@ -1,0 +1,184 @@
+"""Takes one capture at a time, names it, and records how it went."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tpuobs.model import catalogue, layout, spelling
+from tpuobs.recording import devices, identity, tracer
+from tpuobs.recording.tracer import CaptureError, Trace, TraceOptions
+
+if TYPE_CHECKING:
+    from tpuobs.recording.session import Session
+
+# After this the loop goes on, and the trace is kept if it is ever written.
+STOP_SECONDS = 30.0
+# Longer TPU traces are reported to pass 2 GB and lose their device events.
+_LONG_CAPTURE_SECONDS = 30.0
+_STEPS_AHEAD = 32
+
+
+@dataclass
+class Capture:
+    name: str
+    wanted: TraceOptions
+    first_step: int | None
+    request: str | None = None
+    last_step: int | None = None
+    trace: Trace | None = None
+    began: float = field(default_factory=time.monotonic)
+
+
+class Profiler:
+    def __init__(self, session: Session) -> None:
+        self.active: Capture | None = None
+        self._session = session
+        self._turn = threading.RLock()
+        self._names: Counter[str] = Counter()
+        self._stopping: Trace | None = None
+        self._marker: Any = None
+
+    def new_capture(
+        self, wanted: TraceOptions, first_step: int | None, request: str | None = None
+    ) -> Capture:
+        """Every rank counts names, chosen or not, so that they agree without talking."""
+        parts = [layout.slug(wanted.name)] if wanted.name else []
+        parts += [] if first_step is None else [f"step-{first_step}"]
+        name = "-".join(parts) or "start"
+        if restarts := self._session.launch.restarts:
+            name += f"-restart-{restarts}"
+        self._names[name] += 1
+        name += f"-{self._names[name]}" if self._names[name] > 1 else ""
+        return Capture(name, wanted, first_step, request)
+
+    def begin(self, capture: Capture, *, wait: bool = True) -> bool:
+        """False, with the reason recorded, if this rank is not capturing."""
+        session = self._session
+        if session.card.first_step is None:
+            identity.place(session.card, session.settings, session.launch)
+        if capture.wanted.ranks is not None and session.card.rank not in capture.wanted.ranks:
+            return False
+        try:
+            with self._edge(), self._turn:
+                self._check_room()
+                if wait:
+                    tracer.wait_for_device(self._device_seconds())
+                scratch = session.folder / layout.PRIVATE / f"trace-{os.urandom(4).hex()}"
+                capture.trace, capture.began = Trace(scratch, capture.wanted), time.monotonic()
+                self.active = capture
+        except (CaptureError, OSError) as error:
+            self.report(capture, "failed", str(error))
+            return False
+        return True
+
+    def end(self, capture: Capture, *, wait: bool = True, timeout: float = math.inf) -> None:
+        deadline = time.monotonic() + timeout
+        with self._edge():
+            if wait:
+                tracer.wait_for_device(min(self._device_seconds(), timeout / 2))
+            with self._turn:
+                if self.active is not capture or capture.trace is None:
+                    return
+                self.mark_step(None)
+                self.active, self._stopping = None, capture.trace
+                seconds = time.monotonic() - capture.began
+                capture.trace.stop(lambda result: self._keep(capture, result, seconds))
+            if not capture.trace.stopped_within(min(STOP_SECONDS, deadline - time.monotonic())):
+                stack = capture.trace.stopper_stack()
+                self.report(capture, "stalled", "the profiler has not stopped", stack=stack)
+
+    def mark_step(self, step: int | None) -> None:
+        """Ends XProf's marker for the last step, and begins one for `step`."""
+        marker, self._marker = self._marker, None
+        if marker is not None:
+            marker.__exit__(None, None, None)
+        if step is not None and self.active:
+            self._marker = devices.loaded_jax().profiler.StepTraceAnnotation("train", step_num=step)
+            self._marker.__enter__()
+
+    def close(self, timeout: float) -> None:
+        if capture := self.active:
+            capture.last_step = self._session.numbering.step
+            self.end(capture, timeout=timeout)
+        elif self._stopping:
+            self._stopping.stopped_within(timeout)
+
+    def report(self, capture: Capture, state: str, reason: str | None = None, **more: Any) -> None:
+        outcome = {
+            "capture": capture.name,
+            "state": state,
+            "reason": reason,
+            "first_step": capture.first_step,
+            "last_step": capture.last_step,
+            "request": capture.request,
+            "options": capture.wanted.describe(),
+        }
+        self._session.note("capture", outcome | more)
+        self._session.recorder.inbox.wake.set()
+        if reason:
+            message = f"profile {capture.name}: {reason}."
+            if state != "done" and capture.request is None:
+                self._session.faults.drop("capture", message, key=reason)
+            else:
+                self._session.faults.warn(("capture", reason), message)
+
+    @contextlib.contextmanager
+    def _edge(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._session.span("profile", time.monotonic() - began)
+
+    def _device_seconds(self) -> float:
+        step_time: float = self._session.card.latest.get(catalogue.STEP_TIME, 0.0)
+        return 120.0 + 2 * _STEPS_AHEAD * step_time
+
+    def _check_room(self) -> None:
+        if self.active:
+            raise CaptureError(f"capture {self.active.name} is still running")
+        if self._stopping and not self._stopping.stopped_within(STOP_SECONDS / 6):
+            self._stopping.abandon()
+        self._stopping = None
+        settings = self._session.settings
+        if layout.bytes_used(settings.dir, layout.PROFILES) >= settings.max_profile_size:
+            raise CaptureError(
+                f"the profiles in {settings.dir} have reached their "
+                f"{spelling.size(settings.max_profile_size)} cap. Remove old runs, set a store, "
+                "or raise TPUOBS_MAX_PROFILE_SIZE"
+            )
+
+    def _keep(self, capture: Capture, result: Path | CaptureError, seconds: float) -> None:
+        card = self._session.card
+        try:
+            if isinstance(result, CaptureError):
+                raise result
+            size, concern = result.stat().st_size, None
+            if card.chips and not tracer.has_device_events(result):
+                concern = "the trace has no device events. Capture fewer steps"
+            elif card.chips and seconds > _LONG_CAPTURE_SECONDS:
+                concern = "a trace this long can lose device events. Capture fewer steps"
+            file = f"{layout.slug(card.host)}-{card.rank}{layout.TRACE_SUFFIX}"
+            result.rename(self._unused_folder(capture) / file)
+        except (CaptureError, OSError) as error:
+            self.report(capture, "failed", str(error))
+            return
+        card.captures += 1
+        self.report(capture, "done", concern, file=file, size=size, seconds=seconds)
+
+    def _unused_folder(self, capture: Capture) -> Path:
+        """An earlier attempt may have captured the same steps."""
+        profiles = self._session.folder / layout.PROFILES
+        own_files = f"*-{self._session.card.rank}{layout.TRACE_SUFFIX}"
+        names = layout.capture_names(capture.name)
+        capture.name = next(name for name in names if not any((profiles / name).glob(own_files)))
+        return layout.make_folder(profiles / capture.name)
