@@ -1,0 +1,1 @@
+"""Reading runs back and making sense of them."""

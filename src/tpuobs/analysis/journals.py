@@ -1,0 +1,129 @@
+"""Reads writers' journals from a store into arrays."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpuobs.journal.segment import Segment
+from tpuobs.model import layout, spelling
+from tpuobs.model.records import Card, Column, Note
+from tpuobs.store.base import Store
+
+Floats = NDArray[np.float64]
+
+_REMOTE_READERS = 32
+_LOCAL_READERS = 4
+
+
+@dataclass
+class Journal:
+    """All that one writer wrote."""
+
+    card: Card
+    attempt: int
+    notes: list[Note] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    # For each series, the blocks of rows that hold it, and its position in their rows.
+    blocks: dict[Column, list[tuple[Floats, int]]] = field(default_factory=dict)
+
+    def add(self, segment: Segment) -> None:
+        self.notes += segment.notes
+        for table in segment.tables.values():
+            if len(table):
+                rows = np.frombuffer(table.cells, dtype=np.float64).reshape(-1, table.width)
+                for position, column in enumerate(table.columns, 2):
+                    self.blocks.setdefault(column, []).append((rows, position))
+
+    def column(self, column: Column) -> tuple[Floats, Floats, Floats]:
+        """Steps, times and values, in order of time."""
+        blocks = self.blocks.get(column)
+        if not blocks:
+            return np.empty(0), np.empty(0), np.empty(0)
+        steps = np.concatenate([rows[:, 0] for rows, _ in blocks])
+        times = np.concatenate([rows[:, 1] for rows, _ in blocks])
+        values = np.concatenate([rows[:, position] for rows, position in blocks])
+        if np.all(times[1:] >= times[:-1]):
+            return steps, times, values
+        order = np.argsort(times, kind="stable")
+        return steps[order], times[order], values[order]
+
+    def events(self, *names: str) -> Iterator[Note]:
+        """tpuobs's own events by those names; a user's may be called the same."""
+        for note in self.notes:
+            if note["kind"] == "event" and note["name"] in names and note["source"] != "user":
+                yield note
+
+    def notes_of(self, kind: str) -> Iterator[Note]:
+        return (note for note in self.notes if note["kind"] == kind)
+
+
+class JournalReader:
+    """Reads one run's journals. A second reading decodes only what has changed."""
+
+    def __init__(self, store: Store, run: str) -> None:
+        self._store = store
+        self._run = run
+        self._sealed: dict[str, tuple[str | None, Segment]] = {}
+        self._versions: dict[str, dict[int, str]] | None = None
+
+    def refresh(self) -> None:
+        self._versions = None
+
+    def _listed(self) -> dict[str, dict[int, str]]:
+        if self._versions is None:
+            versions: dict[str, dict[int, str]] = defaultdict(dict)
+            for entry in self._store.entries(f"{self._run}/{layout.JOURNAL}"):
+                if sealed := layout.parse_sealed(entry.path):
+                    versions[sealed[0]][sealed[1]] = entry.version
+            self._versions = versions
+        return self._versions
+
+    def read(self, writers: list[tuple[Card, int]]) -> list[Journal]:
+        """Takes each writer's card and attempt."""
+        listed = self._listed()
+        files = [(c.writer, n, v) for c, _ in writers for n, v in listed.get(c.writer, {}).items()]
+        is_remote = self._store.location.startswith("gs://")
+        with ThreadPoolExecutor(_REMOTE_READERS if is_remote else _LOCAL_READERS) as pool:
+            list(pool.map(lambda file: self._segment(*file), files))
+            return list(pool.map(lambda writer: self._journal(*writer), writers))
+
+    def _segment(self, writer: str, number: int, version: str | None) -> Segment | None:
+        path = f"{self._run}/{layout.sealed_path(writer, number)}"
+        if path not in self._sealed or self._sealed[path][0] != version:
+            if (content := self._store.read(path, version)) is None:
+                return None
+            self._sealed[path] = (version, Segment.decode(content))
+        return self._sealed[path][1]
+
+    def _journal(self, card: Card, attempt: int) -> Journal:
+        journal, versions = Journal(card, attempt), self._listed().get(card.writer, {})
+        segments = {n: self._segment(card.writer, n, version) for n, version in versions.items()}
+        content = self._store.read(f"{self._run}/{layout.tail_path(card.writer)}")
+        tail = Segment.decode(content) if content else None
+        number = max(segments, default=-1) + 1
+        # Segments may have been sealed since the listing.
+        while not card.closed and (sealed := self._segment(card.writer, number, None)):
+            segments[number] = sealed
+            number += 1
+        if tail and tail.number not in segments:
+            segments[number if tail.number is None else tail.number] = tail
+        present = [segment for _, segment in sorted(segments.items()) if segment]
+        for segment in present:
+            journal.add(segment)
+
+        who = f"Rank {card.rank} of attempt {attempt}"
+        if missing := max(segments, default=-1) + 1 - len(present):
+            where = f" They were moved to {card.store}." if card.store else ""
+            journal.problems.append(f"{who} lacks {spelling.plural(missing, 'segment')}.{where}")
+        torn = tail.torn_bytes if tail and card.closed else 0
+        if damaged := sum(s.damaged_bytes + (s is not tail) * s.torn_bytes for s in present):
+            journal.problems.append(f"{who} has {damaged:,} damaged bytes, which were passed over.")
+        if torn:
+            journal.problems.append(f"{who} ends in a torn record of {torn:,} bytes.")
+        return journal

@@ -1,0 +1,94 @@
+"""One run at a glance: who ran it, its latest values and its pace."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tpuobs.analysis.attempts import status_of
+from tpuobs.analysis.captures import captures
+from tpuobs.analysis.history import History, is_own, merged
+from tpuobs.model import catalogue
+from tpuobs.model.records import Column
+
+_PACE = (
+    catalogue.STEP_TIME,
+    catalogue.DATA_WAIT,
+    catalogue.HOST_GAP,
+    catalogue.TOKEN_RATE,
+    catalogue.EXAMPLE_RATE,
+    catalogue.TFLOPS,
+    catalogue.MFU,
+)
+_PROCESS = ("rank", "host", "pid", "slice", "worker", "chip", "last_step", "timing")
+
+
+def user_columns(history: History) -> dict[Column, int]:
+    """Each series that the user logged, and the lowest rank that has it."""
+    found: dict[Column, int] = {}
+    for journal in sorted(history.journals(role="trainer"), key=lambda j: j.card.rank):
+        for column in journal.blocks:
+            if not is_own(column.name):
+                found.setdefault(column, journal.card.rank)
+    return found
+
+
+def pace(history: History) -> dict[str, float]:
+    """The medians of the lowest rank's `perf/` series."""
+    journals = history.journals(rank=history.ranks[0], role="trainer")
+    series = {name: merged(journals, Column(name)) for name in _PACE}
+    return {name: float(np.median(one.values)) for name, one in series.items() if len(one)}
+
+
+def attempts(history: History) -> list[dict[str, Any]]:
+    return [
+        {
+            "attempt": attempt.number,
+            "status": attempt.status,
+            "started": attempt.started,
+            "ended": attempt.ended,
+            "first_step": attempt.first_step,
+            "last_step": attempt.last_step,
+            "processes": [
+                {name: getattr(card, name) for name in _PROCESS} | {"status": status_of(card)}
+                for card in attempt.members
+            ],
+        }
+        for attempt in history.attempts
+    ]
+
+
+def overview(history: History) -> dict[str, Any]:
+    metrics = []
+    for column, rank in user_columns(history).items():
+        series = merged(history.journals(rank=rank, role="trainer"), column)
+        metrics.append(
+            {"name": column.name, "labels": dict(column.labels), "rank": rank, "count": len(series)}
+            | {"first": series.values[0], "last": series.values[-1], "step": int(series.steps[-1])}
+        )
+    dropped: Counter[str] = Counter()
+    for journal in history.journals():
+        dropped.update(journal.card.dropped)
+    readings = (c.name for journal in history.journals(role="sidecar") for c in journal.blocks)
+    latest = len(history.attempts)
+    failures = [e for e in history.events if e["name"] == "exception" and e["source"] != "user"]
+    return history.summary._as_json() | {
+        "store": history.store.location,
+        "timing": next(
+            (c.timing for a in history.attempts[::-1] for c in a.members if c.timing), None
+        ),
+        "history": attempts(history),
+        "metrics": metrics,
+        "performance": pace(history),
+        "has_chip_readings": any(name.startswith("tpu/") for name in readings),
+        "profiles": [asdict(capture) for capture in captures(history)],
+        "error": next((e for e in failures if e["attempt"] == latest), None),
+        "events": dict(Counter(event["name"] for event in history.events)),
+        "dropped": dict(dropped),
+        "problems": history.problems,
+        "config": history.latest("config"),
+        "environment": history.latest("environment"),
+    }

@@ -1,0 +1,47 @@
+"""What every store can do. Paths are relative to its root and begin with a run's id."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from tpuobs.model.records import Card
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    modified: float
+    version: str  # changes whenever the content does
+
+
+class Store(Protocol):
+    """Failures are raised as DeliveryError."""
+
+    location: str
+
+    def entries(self, folder: str) -> list[Entry]:
+        """Every file under `folder`, at any depth."""
+
+    def cards(self, run: str | None = None) -> list[Card]:
+        """The cards of one run or of all, with those of dead writers closed as lost."""
+
+    def read(self, path: str, version: str | None = None) -> bytes | None:
+        """None if there is no such file. With a listed `version`, a cache may answer."""
+
+    def write(self, path: str, content: bytes) -> None:
+        """Creates or replaces a file."""
+
+    def add(self, path: str, source: Path) -> bool:
+        """Copies a file that must replace none. True if the store now has that very content."""
+
+    def holds(self, path: str, source: Path) -> bool:
+        """Whether the stored file's checksum is that of `source`."""
+
+    def download(self, path: str, target: Path, on_progress: Callable[[int], None]) -> None: ...
+
+    def delete(self, path: str) -> None:
+        """Removes a file, if it is there."""
+
+    def delete_run(self, run: str) -> None: ...

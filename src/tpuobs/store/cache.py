@@ -1,0 +1,54 @@
+"""Keeps local copies of stored files that cannot change."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import threading
+from pathlib import Path
+
+from tpuobs.model import layout, limits
+
+_CAP = 2 * limits.GIB
+_TRIM_EVERY = 128 * limits.MIB
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache").expanduser() / "tpuobs"
+
+
+class Cache:
+    """A cache that cannot be written only makes reading slower, so its errors are ignored."""
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._folder = cache_home() / "objects"
+        self._untrimmed = _TRIM_EVERY
+        self._trimming = threading.Lock()
+
+    def _file(self, path: str, version: str) -> Path:
+        key = f"{self._location}/{path}#{version}".encode("utf-8", "backslashreplace")
+        return self._folder / hashlib.sha256(key).hexdigest()
+
+    def get(self, path: str, version: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return self._file(path, version).read_bytes()
+        return None
+
+    def put(self, path: str, version: str, content: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            layout.replace_file(self._file(path, version), content)
+            with self._trimming:
+                self._untrimmed += len(content)
+                if self._untrimmed >= _TRIM_EVERY:
+                    self._untrimmed = 0
+                    self._trim()
+
+    def _trim(self) -> None:
+        kept = 0
+        for file in sorted(os.scandir(self._folder), key=lambda file: -file.stat().st_mtime):
+            kept += file.stat().st_size
+            if kept > _CAP:
+                os.unlink(file.path)

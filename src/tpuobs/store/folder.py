@@ -1,0 +1,115 @@
+"""A store that is a folder: the journal folder itself, or a mirror of several."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tpuobs.journal import cards
+from tpuobs.model import layout, limits
+from tpuobs.model.errors import DeliveryError
+from tpuobs.model.records import Card
+from tpuobs.store.base import Entry
+
+
+class FolderStore:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.root = Path(location)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            message = f"Cannot use {error.filename or self.location}: {error.strerror}."
+            lasting = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
+            raise DeliveryError(message, passing=not lasting) from None
+
+    def entries(self, folder: str) -> list[Entry]:
+        found = []
+        for parent, folders, names in os.walk(self.root / folder):
+            folders[:] = [name for name in folders if name != layout.PRIVATE]
+            prefix = os.path.relpath(parent, self.root)
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):  # sealed meanwhile
+                    if not name.startswith("."):
+                        stat = os.stat(f"{parent}/{name}")
+                        version = f"{stat.st_mtime_ns}-{stat.st_size}"
+                        found.append(
+                            Entry(f"{prefix}/{name}", stat.st_size, stat.st_mtime, version)
+                        )
+        return found
+
+    def cards(self, run: str | None = None) -> list[Card]:
+        with self._explained():
+            try:
+                runs = os.listdir(self.root) if run is None else [run]
+            except FileNotFoundError:
+                return []
+            found = (
+                self._card(run, w) for run in runs for w in cards.local_writers(self.root / run)
+            )
+            return [card for card in found if card]
+
+    def _card(self, run: str, writer: str) -> Card | None:
+        folder = self.root / run
+        card = cards.read_local_card(folder, writer)
+        if card is None:
+            return None
+        card.run = run  # the folder may have been renamed
+        if not card.closed and not (folder / layout.lock_path(writer)).exists():
+            age = time.time() - (folder / layout.card_path(writer)).stat().st_mtime
+            if age > limits.HEARTBEAT_SECONDS:
+                cards.close_as_lost(card)
+        return card
+
+    def read(self, path: str, version: str | None = None) -> bytes | None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            return (self.root / path).read_bytes()
+        return None
+
+    def write(self, path: str, content: bytes) -> None:
+        with self._explained():
+            layout.make_folder((self.root / path).parent)
+            layout.replace_file(self.root / path, content)
+
+    def add(self, path: str, source: Path) -> bool:
+        target = self.root / path
+        with self._explained():
+            if not target.exists():
+                part = layout.make_folder(target.parent) / f".{target.name}.part"
+                try:
+                    shutil.copyfile(source, part)
+                    if not filecmp.cmp(source, part, shallow=False):
+                        raise DeliveryError(f"The copy of {path} differs from the original.")
+                    part.replace(target)
+                    return True
+                finally:
+                    part.unlink(missing_ok=True)
+        return self.holds(path, source)
+
+    def holds(self, path: str, source: Path) -> bool:
+        target = self.root / path
+        with self._explained():
+            # A store that is the journal folder under another name is no second copy.
+            distinct = target.exists() and not target.samefile(source)
+            return distinct and filecmp.cmp(source, target, shallow=False)
+
+    def download(self, path: str, target: Path, on_progress: Callable[[int], None]) -> None:
+        with self._explained():
+            shutil.copyfile(self.root / path, target)
+            on_progress(target.stat().st_size)
+
+    def delete(self, path: str) -> None:
+        with self._explained():
+            (self.root / path).unlink(missing_ok=True)
+
+    def delete_run(self, run: str) -> None:
+        with self._explained():
+            shutil.rmtree(self.root / run)

@@ -1,0 +1,204 @@
+"""A store in a Google Cloud Storage bucket."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import google.auth.exceptions
+import google_crc32c
+import requests
+from google.api_core import exceptions
+from google.cloud import storage
+from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
+from google.cloud.storage.retry import DEFAULT_RETRY
+
+from tpuobs.journal import cards
+from tpuobs.model import layout, limits
+from tpuobs.model.errors import DeliveryError
+from tpuobs.model.records import Card
+from tpuobs.store.base import Entry
+from tpuobs.store.cache import Cache
+
+PARALLEL_REQUESTS = 32
+
+_TIMEOUT = 20.0
+# The client's own default is to retry for two minutes, longer than a pod's grace period.
+_RETRY = DEFAULT_RETRY.with_delay(initial=0.25, maximum=2.0).with_timeout(5.0)
+_CHUNK_BYTES = 8 * limits.MIB
+_LISTED_FIELDS = "items(name,size,updated,generation),nextPageToken"
+
+
+def _crc32c(source: Path) -> str:
+    checksum = google_crc32c.Checksum()
+    with source.open("rb") as file:
+        while chunk := file.read(limits.MIB):
+            checksum.update(chunk)
+    return base64.b64encode(checksum.digest()).decode()
+
+
+class GcsStore:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        bucket, _, prefix = location.removeprefix("gs://").partition("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+        self._cache = Cache(os.environ.get("STORAGE_EMULATOR_HOST", "") + location)
+        with self._explained("objectViewer"):
+            self._client = storage.Client(project=None)
+        adapter = requests.adapters.HTTPAdapter(pool_maxsize=PARALLEL_REQUESTS)
+        self._client._http.mount("http://", adapter)
+        if not getattr(self._client._http, "is_mtls", False):
+            self._client._http.mount("https://", adapter)
+        self._bucket = self._client.bucket(bucket)
+
+    @contextlib.contextmanager
+    def _explained(self, role: str) -> Iterator[None]:
+        try:
+            yield
+        except (google.auth.exceptions.DefaultCredentialsError, exceptions.Unauthorized):
+            message = (
+                f"No Google credentials were found for {self.location}. Run `gcloud auth "
+                f"application-default login`, or use a service account with roles/storage.{role}."
+            )
+            raise DeliveryError(message, passing=False) from None
+        except exceptions.Forbidden:
+            message = (
+                f"Access to {self.location} was denied. "
+                f"Grant roles/storage.{role} on the bucket to this account."
+            )
+            raise DeliveryError(message, passing=False) from None
+        except exceptions.NotFound:
+            message = f"The bucket of {self.location} does not exist. Check its name, or create it."
+            raise DeliveryError(message, passing=False) from None
+        except (
+            exceptions.GoogleAPIError,
+            google.auth.exceptions.GoogleAuthError,
+            DataCorruption,
+            InvalidResponse,
+            OSError,
+        ) as error:
+            cause = getattr(error, "cause", None) or error
+            what = f"HTTP {cause.code}" if hasattr(cause, "code") else type(cause).__name__
+            message = f"{self.location} could not be reached ({what}). Check the network."
+            raise DeliveryError(message) from None
+
+    def _blob(self, path: str) -> Any:
+        return self._bucket.blob(self._prefix + path)
+
+    def _list(self, folder: str, **query: Any) -> list[Entry]:
+        with self._explained("objectViewer"):
+            blobs = self._client.list_blobs(
+                self._bucket,
+                prefix=self._prefix + folder,
+                fields=_LISTED_FIELDS,
+                timeout=_TIMEOUT,
+                retry=_RETRY,
+                **query,
+            )
+            entries = [
+                Entry(b.name[len(self._prefix) :], b.size, b.updated.timestamp(), str(b.generation))
+                for b in blobs
+            ]
+        # An object's name can hold anything, and ours become local paths.
+        return [e for e in entries if not {"", ".", ".."} & set(e.path.split("/"))]
+
+    def entries(self, folder: str) -> list[Entry]:
+        return self._list(f"{folder}/")
+
+    def cards(self, run: str | None = None) -> list[Card]:
+        if run is None:
+            listed = self._list("", match_glob=f"**/{layout.WRITERS}/*{layout.CARD_SUFFIX}")
+        else:
+            listed = self.entries(f"{run}/{layout.WRITERS}")
+        listed = [entry for entry in listed if entry.path.split("/")[1:-1] == [layout.WRITERS]]
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            return [card for card in pool.map(self._card, listed) if card]
+
+    def _card(self, entry: Entry) -> Card | None:
+        cached = self._cache.get(entry.path, entry.version)
+        content = cached or self.read(entry.path) or b""
+        card = cards.decode_card(content)
+        if card is None:
+            return None
+        card.run = entry.path.partition("/")[0]
+        is_stale = time.time() - entry.modified > limits.HEARTBEAT_SECONDS
+        if (card.closed or is_stale) and not cached:
+            self._cache.put(entry.path, entry.version, content)
+        if is_stale:
+            cards.close_as_lost(card)
+        return card
+
+    def read(self, path: str, version: str | None = None) -> bytes | None:
+        if version and (cached := self._cache.get(path, version)):
+            return cached
+        with self._explained("objectViewer"):
+            try:
+                content: bytes = self._blob(path).download_as_bytes(timeout=_TIMEOUT, retry=_RETRY)
+            except exceptions.NotFound:
+                return None
+        if version:
+            self._cache.put(path, version, content)
+        return content
+
+    def write(self, path: str, content: bytes) -> None:
+        with self._explained("objectUser"):
+            self._blob(path).upload_from_string(
+                content, "application/octet-stream", checksum="crc32c", timeout=_TIMEOUT, retry=None
+            )
+
+    def add(self, path: str, source: Path) -> bool:
+        blob = self._blob(path)
+        is_large = source.stat().st_size > _CHUNK_BYTES
+        if is_large and self.holds(path, source):
+            return True
+        blob.chunk_size = _CHUNK_BYTES if is_large else None
+        with self._explained("objectUser"):
+            try:
+                blob.upload_from_filename(
+                    str(source),
+                    "application/octet-stream",
+                    if_generation_match=0,
+                    checksum="crc32c",
+                    timeout=3 * _TIMEOUT,
+                    retry=_RETRY if is_large else None,
+                )
+            except exceptions.PreconditionFailed:  # perhaps our own, whose reply was lost
+                return self.holds(path, source)
+        return True
+
+    def holds(self, path: str, source: Path) -> bool:
+        with self._explained("objectUser"):
+            blob = self._bucket.get_blob(self._prefix + path, timeout=_TIMEOUT, retry=_RETRY)
+        return blob is not None and blob.crc32c == _crc32c(source)
+
+    def download(self, path: str, target: Path, on_progress: Callable[[int], None]) -> None:
+        with self._explained("objectViewer"), target.open("wb") as file:
+            blob = self._bucket.get_blob(self._prefix + path, timeout=_TIMEOUT, retry=_RETRY)
+            if blob is None:
+                raise DeliveryError(f"{self.location}/{path} is no longer there.")
+            for start in range(0, blob.size, _CHUNK_BYTES):
+                end = min(start + _CHUNK_BYTES, blob.size) - 1
+                chunk = blob.download_as_bytes(
+                    start=start, end=end, checksum=None, timeout=3 * _TIMEOUT, retry=_RETRY
+                )
+                on_progress(file.write(chunk))
+        if blob.crc32c and blob.crc32c != _crc32c(target):
+            raise DeliveryError(f"{self.location}/{path} was damaged on its way. Try again.")
+
+    def delete(self, path: str) -> None:
+        with self._explained("objectUser"), contextlib.suppress(exceptions.NotFound):
+            self._blob(path).delete(timeout=_TIMEOUT, retry=_RETRY)
+
+    def delete_run(self, run: str) -> None:
+        # The cards go last, so that a removal that is cut short can be run again.
+        paths = [entry.path for entry in self.entries(run)]
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            for last in (False, True):
+                chosen = [path for path in paths if path.endswith(layout.CARD_SUFFIX) == last]
+                list(pool.map(self.delete, chosen))
