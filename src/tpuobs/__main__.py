@@ -1,0 +1,5 @@
+"""`python -m tpuobs` is the `tpuobs` command."""
+
+from tpuobs.cli import main
+
+main()

@@ -1,0 +1,99 @@
+"""`tpuobs logs`."""
+
+from __future__ import annotations
+
+import datetime
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from tpuobs.cli import output
+from tpuobs.cli.options import RunArgument, StoreFlag, flag
+from tpuobs.model import layout, spelling
+from tpuobs.model.errors import SettingError
+
+_FOLLOW_SECONDS = 2.0
+# A sidecar writes its last lines a moment after the trainer has gone.
+_ROUNDS_AFTER_THE_END = 2
+
+
+def _line(record: dict[str, Any]) -> str:
+    when = datetime.datetime.fromtimestamp(record["time"]).isoformat(" ", "microseconds")
+    head = f"{when} {record['host']} {record['level'][0].upper()} {record['source']}] "
+    lines = (head + record["message"]).split("\n")
+    return "\n    ".join(spelling.printable(line.expandtabs()) for line in lines)
+
+
+def _level(typed: str, levels: tuple[str, ...]) -> str:
+    word = typed.strip().lower()
+    matches = [level for level in levels if word and level.startswith(word)]
+    if not matches:
+        raise SettingError(f"--level {typed!r} is not one of {', '.join(levels)}.")
+    return matches[0]
+
+
+def _pattern(typed: str | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(typed) if typed else None
+    except re.error as error:
+        raise SettingError(f"--grep {typed!r} is not a regular expression: {error}.") from None
+
+
+def _save(records: list[dict[str, Any]], folder: Path, begun: set[Path]) -> None:
+    by_host = defaultdict(list)
+    for record in records:
+        by_host[folder / f"{layout.slug(record['host'])}.log"].append(_line(record) + "\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, lines in by_host.items():
+        with path.open("a" if path in begun else "w", encoding="utf-8") as file:
+            file.writelines(lines)
+        if path not in begun:
+            begun.add(path)
+            print(path, flush=True)
+
+
+def logs(
+    run: RunArgument,
+    host: Annotated[str | None, flag("Only this host.")] = None,
+    level: Annotated[str, flag("info, warning, error or fatal, and those above it.")] = "info",
+    grep: Annotated[str | None, flag("Only records that match this regular expression.")] = None,
+    follow: Annotated[bool, flag("Keep printing until the run ends.", "--follow", "-f")] = False,
+    out: Annotated[Path | None, flag("Save one file a host in this folder.", metavar="DIR")] = None,
+    store: StoreFlag = None,
+    json: Annotated[bool, flag("Print JSON, one record a line.", "--json")] = False,
+) -> None:
+    """Print libtpu's logs from every host of a run, in order of time."""
+    from tpuobs.analysis.history import open_history
+    from tpuobs.analysis.logs import LEVELS, LogReader
+
+    host = host and host.strip()
+    reader = LogReader(host, _level(level, LEVELS), _pattern(grep))
+    history = open_history(run, store)
+    hosts = sorted({card.host for attempt in history.attempts for card in attempt.trainers})
+    if host and host not in hosts:
+        raise SettingError(
+            f"{history.summary.id} has no host {host!r}. It has {', '.join(hosts[:8])}."
+        )
+    found, rounds_left = 0, _ROUNDS_AFTER_THE_END * (follow and history.summary.status == "running")
+    begun: set[Path] = set()
+    while True:
+        records = reader.read(history)
+        found += len(records)
+        if out:
+            _save(records, out.expanduser(), begun)
+        for record in () if out else records:
+            if json:
+                output.print_json(record, indent=None)
+            else:
+                print(_line(record), flush=follow)
+        if not rounds_left:
+            break
+        time.sleep(_FOLLOW_SECONDS)
+        history = history.refreshed()
+        rounds_left -= history.summary.status != "running"
+    if not found and LogReader().read(history):
+        output.warn("No record matches.")
+    elif not found:
+        output.warn("This run has no libtpu logs. The sidecar copies them from TPU_LOG_DIR.")

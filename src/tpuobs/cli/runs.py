@@ -1,0 +1,202 @@
+"""`tpuobs runs`, `show`, `dump` and `rm`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from tpuobs.cli import output
+from tpuobs.cli.options import JsonFlag, RunArgument, StoreFlag, flag
+from tpuobs.model import catalogue, spelling
+from tpuobs.model.errors import SettingError, TpuobsError
+from tpuobs.model.records import Column, as_labels
+
+_MOST_METRICS = 30
+_FORMATS = ("jsonl", "csv", "parquet")
+_PACE = {
+    catalogue.STEP_TIME: ("Step time", output.seconds),
+    catalogue.DATA_WAIT: ("Data wait", output.seconds),
+    catalogue.HOST_GAP: ("Host gap", output.seconds),
+    catalogue.TOKEN_RATE: ("Tokens/s", output.number),
+    catalogue.EXAMPLE_RATE: ("Examples/s", output.number),
+    catalogue.TFLOPS: ("TFLOP/s a device", output.number),
+    catalogue.MFU: ("MFU", output.percent),
+}
+
+
+def runs(store: StoreFlag = None, json: JsonFlag = False) -> None:
+    """List runs, newest first."""
+    from tpuobs.analysis.listing import summarise
+    from tpuobs.store import open_store
+
+    with output.working("Listing runs"):
+        opened = open_store(store)
+        found = summarise(opened.cards())
+    if json:
+        output.print_json([run._as_json() for run in found])
+    elif not found:
+        output.show(f"There are no runs in {opened.location}. Record one with tpuobs.run(name).")
+    else:
+        headings = ("ID", "STATUS", "STARTED", ">ATTEMPTS", ">RANKS", ">STEP", ">LOSS", ">MFU")
+        rows = [
+            (
+                *(run.id, output.coloured(run.status), output.moment(run.started)[:-3]),
+                *(run.attempts, run.ranks, None if run.last_step < 0 else run.last_step),
+                *(output.number(run.loss), output.percent(run.mfu)),
+            )
+            for run in found
+        ]
+        output.show(output.table(headings, rows))
+
+
+def show(run: RunArgument = "latest", store: StoreFlag = None, json: JsonFlag = False) -> None:
+    """Summarise one run."""
+    from tpuobs.analysis.history import open_history
+    from tpuobs.analysis.overview import overview
+
+    with output.working("Reading the run"):
+        history = open_history(run, store)
+        summary = overview(history)
+    if json:
+        output.print_json(summary)
+        return
+    output.show(
+        output.table(("", ""), _facts(summary)),
+        len(summary["history"]) > 1 and _attempts(summary["history"]),
+        summary["metrics"] and _metrics(summary["metrics"]),
+        summary["performance"] and _pace(summary),
+        summary["profiles"] and _profiles(summary),
+        summary["error"] and _failure(summary["error"]),
+    )
+    for problem in summary["problems"]:
+        output.warn(problem)
+
+
+def _facts(summary: dict[str, Any]) -> list[tuple[str, object]]:
+    devices = summary["environment"].get("devices")
+    ranks, hosts = (
+        spelling.plural(summary["ranks"], "rank"),
+        spelling.plural(summary["hosts"], "host"),
+    )
+    took = spelling.duration(summary["updated"] - summary["started"])
+    facts: list[tuple[str, object]] = [
+        ("Run", output.text(summary["id"], "bold")),
+        ("Status", output.coloured(summary["status"])),
+        ("Started", f"{output.moment(summary['started'])}, and ran for {took}"),
+        ("Processes", f"{ranks} on {hosts}"),
+        ("Last step", None if summary["last_step"] < 0 else summary["last_step"]),
+    ]
+    if devices:
+        facts.append(("Devices", f"{devices['count']} x {devices['kind']}"))
+    if not summary["has_chip_readings"]:
+        on_tpu = devices and devices["backend"] == "tpu"
+        why = "see `tpuobs check`" if on_tpu else "no TPU was found"
+        facts.append(("Chip readings", f"none: {why}"))
+    for title, counts in (("Events", summary["events"]), ("Dropped", summary["dropped"])):
+        if counts:
+            facts.append(
+                (title, ", ".join(f"{name} {n:,}" for name, n in list(counts.items())[:12]))
+            )
+    return facts
+
+
+def _attempts(attempts: list[dict[str, Any]]) -> Any:
+    rows = [
+        (
+            *(a["attempt"], output.coloured(a["status"]), output.moment(a["started"])),
+            *(output.seconds(a["ended"] - a["started"]), a["first_step"], a["last_step"]),
+        )
+        for a in attempts
+    ]
+    return output.table((">ATTEMPT", "STATUS", "STARTED", ">LASTED", ">FROM", ">TO"), rows)
+
+
+def _metrics(metrics: list[dict[str, Any]]) -> Any:
+    rows: list[tuple[object, ...]] = [
+        (
+            Column(m["name"], as_labels(m["labels"])),
+            *(output.number(m["first"]), output.number(m["last"]), f"{m['count']:,}"),
+        )
+        for m in metrics[:_MOST_METRICS]
+    ]
+    if len(metrics) > _MOST_METRICS:
+        rows.append((f"and {len(metrics) - _MOST_METRICS:,} more; see --json", "", "", ""))
+    return output.table(("METRIC", ">FIRST", ">LAST", ">VALUES"), rows)
+
+
+def _pace(summary: dict[str, Any]) -> Any:
+    rows = [
+        (_PACE[name][0], _PACE[name][1](value)) for name, value in summary["performance"].items()
+    ]
+    return output.table((f"PACE ({summary['timing']}-timed)", ">MEDIAN"), rows)
+
+
+def _profiles(summary: dict[str, Any]) -> Any:
+    rows = []
+    for capture in summary["profiles"]:
+        paths = [outcome["path"] for outcome in capture["ranks"] if outcome["path"]]
+        first = capture["ranks"][0]
+        where = f"{summary['store']}/{paths[0].rpartition('/')[0]}" if paths else None
+        rows.append((capture["name"], len(paths), where or first["reason"] or first["upload"]))
+    return output.table(("PROFILE", ">FILES", "WHERE"), rows)
+
+
+def _failure(event: dict[str, Any]) -> Any:
+    lines = str(event["fields"].get("traceback", "")).splitlines()
+    return output.table((f"Rank {event['rank']} failed",), [(line,) for line in lines])
+
+
+def dump(
+    run: RunArgument,
+    format: Annotated[str | None, flag("jsonl (the default), csv or parquet.", "--format")] = None,
+    all_attempts: Annotated[bool, flag("Also values that were redone.", "--all-attempts")] = False,
+    out: Annotated[Path | None, flag("Write to this file.", "-o", "--output", "--out")] = None,
+    store: StoreFlag = None,
+    json: Annotated[bool, flag("The same as --format jsonl.", "--json")] = False,
+) -> None:
+    """Write every value of a run, one row each."""
+    from tpuobs.analysis import rows
+    from tpuobs.analysis.history import open_history
+
+    by_suffix = out.suffix[1:].lower() if out and not json else ""
+    chosen = (format or (by_suffix if by_suffix in _FORMATS else "jsonl")).strip().lower()
+    if chosen not in _FORMATS:
+        raise SettingError(f"--format {format!r} is not one of {', '.join(_FORMATS)}.")
+    if chosen == "parquet" and out is None and sys.stdout.isatty():
+        raise SettingError("Parquet is not text. Name a file with -o FILE.")
+    with output.working("Reading the run"):
+        history = open_history(run, store)
+        history.journals()
+    with contextlib.ExitStack() as stack:
+        if chosen == "parquet":
+            rows.require_pyarrow()
+            binary = stack.enter_context(out.expanduser().open("wb")) if out else sys.stdout.buffer
+            rows.write_parquet(history, all_attempts, binary)
+        else:
+            file = out and stack.enter_context(
+                out.expanduser().open("w", encoding="utf-8", newline="")
+            )
+            write = rows.write_csv if chosen == "csv" else rows.write_jsonl
+            write(history, all_attempts, file or sys.stdout)
+    for problem in history.problems:
+        output.warn(problem)
+
+
+def rm(run: RunArgument, store: StoreFlag = None, json: JsonFlag = False) -> None:
+    """Remove a run that has ended, with its profiles."""
+    from tpuobs.analysis.listing import find_run
+    from tpuobs.analysis.removal import remove
+    from tpuobs.store import open_store
+
+    opened = open_store(store)
+    found = find_run(opened, run, names="unique")
+    if found.status == "running":
+        raise TpuobsError(f"{found.id} is still running. Stop it first.")
+    with output.working("Removing the run"):
+        remove(opened, found)
+    if json:
+        output.print_json({"removed": found.id})
+    else:
+        output.show(f"Removed {found.id} from {opened.location}.")

@@ -1,0 +1,127 @@
+"""`tpuobs sidecar` and `tpuobs sync`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tpuobs.cli import output
+from tpuobs.cli.options import DirFlag, JsonFlag, flag
+from tpuobs.model import parsing
+from tpuobs.model.parsing import setting
+from tpuobs.model.settings import default_dir, require_extras
+
+if TYPE_CHECKING:
+    from tpuobs.sidecar.options import Options
+
+Text = str | None
+Several = list[str] | None
+MirrorFlag = Annotated[Text, flag("Mirror runs to this folder or gs://bucket/path.", "--store")]
+ExportFlag = Annotated[
+    Several, flag(f"One of {', '.join(parsing.EXPORTS)}. Repeatable.", "--export")
+]
+ProjectFlag = Annotated[Text, flag("The Google Cloud project, for cloud-logging.", "--project")]
+AllRanksFlag = Annotated[
+    bool, flag("Export every rank's logged values, not only 0's.", "--all-ranks")
+]
+
+
+def _options(folder: Text, store: Text, export: Several, project: Text, usual: str) -> Options:
+    from tpuobs.sidecar.options import Options
+
+    exports = setting("export", parsing.exports, export or None)
+    options = Options(
+        dir=setting("dir", parsing.folder, folder) or default_dir(),
+        store=setting("store", parsing.store, store),
+        exports=parsing.exports(usual) if exports is None else exports,
+        project=setting("project", parsing.text, project),
+    )
+    require_extras(options.store, options.exports)
+    return options
+
+
+def sidecar(
+    dir: DirFlag = None,
+    store: MirrorFlag = None,
+    export: ExportFlag = None,
+    project: ProjectFlag = None,
+    listen: Annotated[Text, flag("Where to serve /metrics. Default: 127.0.0.1:10431.")] = None,
+    interval: Annotated[Text, flag("Time between polls. Default: 5s.")] = None,
+    host_agent_interval: Annotated[Text, flag("The same for the host agent. Default: 60s.")] = None,
+    collector: Annotated[
+        Several, flag("Run only these: tpumonitoring, runtime, pci, host, driver_log.")
+    ] = None,
+    no_collector: Annotated[Several, flag("Switch a collector off. Repeatable.")] = None,
+    driver_logs: Annotated[
+        Text, flag("libtpu's logs. Default: TPU_LOG_DIR or /tmp/tpu_logs.")
+    ] = None,
+    all_ranks: AllRanksFlag = False,
+    tls_cert: Annotated[Text, flag("Serve HTTPS with this PEM certificate.")] = None,
+    tls_key: Annotated[Text, flag("Its PEM key.")] = None,
+    exit_when_done: Annotated[
+        bool, flag("Exit once the runs here have ended and been sent.", "--exit-when-done")
+    ] = False,
+    linger: Annotated[Text, flag("With that, the longest wait. Default: 10m.")] = None,
+) -> None:
+    """Collect readings, serve /metrics and send runs on. Each flag is also TPUOBS_<FLAG>."""
+    from tpuobs.sidecar.service import Sidecar
+
+    options = _options(dir, store, export, project, "prometheus").with_tuning(
+        interval=interval,
+        host_agent_interval=host_agent_interval,
+        collector=collector or None,
+        no_collector=no_collector or None,
+        driver_logs=driver_logs,
+        all_ranks=all_ranks or None,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+    )
+    options.listen = setting("listen", parsing.address, listen)
+    options.exit_when_done = bool(setting("exit_when_done", parsing.switch, exit_when_done or None))
+    if (seconds := setting("linger", parsing.duration, linger)) is not None:
+        options.linger = seconds
+    logging.basicConfig(format="%(asctime)s tpuobs: %(message)s", stream=sys.stderr)
+    logging.getLogger("tpuobs").setLevel(logging.INFO)
+    Sidecar(options).run()
+    sys.stdout.flush()
+    os._exit(0)  # a thread may still be waiting on a destination that is down
+
+
+def sync(
+    run: Annotated[Text, typer.Argument(metavar="[RUN]", help="Default: every run.")] = None,
+    dir: DirFlag = None,
+    store: MirrorFlag = None,
+    export: ExportFlag = None,
+    project: ProjectFlag = None,
+    all_ranks: AllRanksFlag = False,
+    timeout: Annotated[
+        Text, flag("Give up after this long without progress. Default: 60s.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Send what is unsent, or wait for the sidecar that is sending it."""
+    from tpuobs.sidecar.sync import send_everything
+
+    options = _options(dir, store, export, project, "none").with_tuning(all_ranks=all_ranks or None)
+    if run is not None:
+        from tpuobs.analysis.listing import find_run
+        from tpuobs.store import open_store
+
+        options.run = find_run(open_store(options.dir), run)._folder
+    patience = parsing.parse("--timeout", parsing.positive_duration, timeout or 60)
+    logging.getLogger("tpuobs").setLevel(logging.ERROR)
+    with output.working("Sending"):
+        errors = send_everything(options, patience)
+    if json:
+        output.print_json([{"destination": name, "error": why} for name, why in errors.items()])
+    elif not errors:
+        output.warn(f"No run in {options.dir} has a destination. Give --store or --export.")
+    for name, why in () if json else errors.items():
+        output.warn(f"{name} is up to date." if why is None else f"{name} is behind. {why}")
+    sys.stdout.flush()
+    if any(errors.values()):
+        os._exit(1)  # a thread may still be waiting on that destination

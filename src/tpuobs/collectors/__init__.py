@@ -1,0 +1,1 @@
+"""Sources of readings about the host and its chips, one file a source."""

@@ -1,0 +1,1 @@
+"""The sidecar: schedules collectors, feeds sinks and relays capture requests."""

@@ -1,0 +1,36 @@
+"""The sidecar as a run starts it: `python -m tpuobs.sidecar DIR RUN LINGER`."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+from tpuobs.journal.locks import Lock
+from tpuobs.model import layout, limits
+
+
+class _CappedLog(logging.StreamHandler):  # type: ignore[type-arg]
+    """Our stderr is a file in the run's folder."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.fstat(2).st_size > limits.MIB:
+            os.ftruncate(2, 0)
+        super().emit(record)
+
+
+def main() -> None:
+    folder, run, linger = Path(sys.argv[1]), sys.argv[2], float(sys.argv[3])
+    # Every process of a run on this host starts one. The first stays.
+    if not ((folder / run).exists() and Lock(folder / run / layout.lock_path("sidecar")).acquire()):
+        return
+    from tpuobs.sidecar.options import Options
+    from tpuobs.sidecar.service import Sidecar
+
+    logging.basicConfig(format="%(asctime)s %(message)s", handlers=[_CappedLog()])
+    logging.getLogger("tpuobs").setLevel(logging.INFO)
+    Sidecar(Options(folder, run=run, linger=linger, exit_when_done=True).with_tuning()).run()
+    os._exit(0)  # a thread may still be waiting on a destination that is down
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The work of the one sidecar on a folder that collects, and serves /metrics."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import tpuobs
+from tpuobs.model import catalogue, layout, records
+from tpuobs.model.catalogue import Sample
+from tpuobs.model.errors import SettingError
+from tpuobs.model.settings import DEFAULT_LISTEN
+from tpuobs.sidecar import sink_health
+from tpuobs.sidecar.options import Options
+from tpuobs.sidecar.polling import Polling
+from tpuobs.sidecar.readings import Readings
+from tpuobs.sidecar.watcher import Runs
+from tpuobs.sinks.prometheus_runs import KEEP_ENDED_SECONDS, RunSeries
+
+if TYPE_CHECKING:
+    from tpuobs.sinks.prometheus import MetricsServer
+
+log = logging.getLogger(__name__)
+
+# Holds the time up to which the last scrape showed the runs.
+SCRAPED = f"{layout.PRIVATE}/scraped"
+
+# A sidecar that was told to serve may be taking over from one that still has the port.
+_BIND_PATIENCE = 3.0
+
+
+class Collecting:
+    def __init__(self, options: Options, is_healthy: Callable[[], bool]) -> None:
+        self._options, self._is_healthy = options, is_healthy
+        self._began = time.monotonic()
+        self._polling = Polling(options)
+        self.readings = Readings(options.dir)
+        self._run_series = RunSeries(options.dir, options.all_ranks)
+        self._run_samples: tuple[float, list[Sample]] = (0.0, [])
+        self._servers: dict[str, MetricsServer] = {}
+        self._unbindable: set[str] = set()
+
+    def update(self, runs: Runs, as_of: float) -> None:
+        results = self._polling.take_unwritten(logs_to_the_end=self.readings.is_ending(runs))
+        self.readings.update(runs, results)
+        wanted = self._addresses(runs)
+        if wanted:
+            cards = (card for cards in runs.values() for card in cards)
+            self._run_samples = (as_of, self._run_series.update(cards))
+        for address in set(self._servers) - wanted:
+            self._servers.pop(address).close()
+        for address in wanted - set(self._servers):
+            self._serve(address)
+
+    def _addresses(self, runs: Runs) -> set[str]:
+        own = self._options.listen or DEFAULT_LISTEN
+        if "prometheus" in self._options.exports:
+            return {own}
+        horizon = time.time() - KEEP_ENDED_SECONDS
+        return {
+            card.listen or own
+            for cards in runs.values()
+            for card in cards
+            if card.role == "trainer"
+            and "prometheus" in card.export
+            and (not card.closed or card.seen > horizon)
+        }
+
+    def _serve(self, address: str) -> None:
+        from tpuobs.sinks import prometheus
+
+        certificate, key = self._options.tls_cert, self._options.tls_key
+        tls = prometheus.tls_context(certificate, key) if certificate else None
+        try:
+            self._servers[address] = prometheus.MetricsServer(
+                address, self._scrape, self._is_healthy, tls
+            )
+            log.info("serving %s://%s/metrics", "https" if tls else "http", address)
+        except OSError as error:
+            message = f"Cannot listen on {address} ({error.strerror}). Choose another with listen."
+            if time.monotonic() - self._began < _BIND_PATIENCE or address in self._unbindable:
+                return
+            if "prometheus" in self._options.exports:
+                raise SettingError(message.replace("listen.", "--listen.")) from None
+            self._unbindable.add(address)
+            log.warning("%s", message)
+            for journal in self.readings.journals.values():
+                note = records.event("warning", time.time(), None, {"message": message}, "warning")
+                journal.add_note(note)
+
+    def _scrape(self) -> list[Sample]:
+        as_of, run_samples = self._run_samples
+        with contextlib.suppress(OSError):
+            layout.replace_file(self._options.dir / SCRAPED, repr(as_of).encode())
+        dropped: Counter[str] = Counter()
+        for counts in (self._polling.dropped, self.readings.dropped, self._run_series.dropped):
+            dropped.update(dict(counts))
+        return [
+            Sample(catalogue.BUILD_INFO, (tpuobs.__version__, sys.version.split()[0]), 1),
+            *self._polling.samples(),
+            *run_samples,
+            *sink_health.samples(self._options.dir),
+            *(Sample(catalogue.DROPPED, (reason,), count) for reason, count in dropped.items()),
+        ]
+
+    def stop_collecting(self, runs: Runs) -> None:
+        self._polling.stop()
+        self.readings.update(runs, self._polling.take_unwritten(logs_to_the_end=True))
+        self.readings.close()
+
+    def stop_serving(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()

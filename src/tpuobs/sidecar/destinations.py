@@ -1,0 +1,47 @@
+"""Which destinations a writer's journal goes to, and how to make the sink for each."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tpuobs.journal import progress
+from tpuobs.model.records import Card
+from tpuobs.model.settings import require_extras
+from tpuobs.sidecar.options import Options
+from tpuobs.sinks.base import Sink
+from tpuobs.sinks.mirror import Mirror
+from tpuobs.sinks.traces import Traces
+from tpuobs.store import open_store
+
+
+class Destination(NamedTuple):
+    sink: str
+    target: str | None = None  # a store, or a project
+
+    @property
+    def key(self) -> str:
+        if self.sink == "store":
+            return progress.store_key(self.target or "")
+        return progress.profiles_key(self.target or "") if self.sink == "profiles" else self.sink
+
+    def __str__(self) -> str:
+        return (self.target or "") if self.sink in ("store", "profiles") else self.sink
+
+
+def destinations(card: Card, options: Options) -> set[Destination]:
+    """Those in the sidecar's flags, and those in the run's own settings."""
+    stores = [s for s in (card.store, options.store) if s and Path(s) != options.dir]
+    found = {Destination(sink, store) for store in stores for sink in ("store", "profiles")}
+    targets = {"cloud-logging": card.project or options.project, "tensorboard": [*stores, None][0]}
+    exports = {*card.export, *options.exports} - {"prometheus"}
+    return found | {Destination(name, targets.get(name)) for name in exports}
+
+
+def make_sink(destination: Destination, options: Options) -> Sink:
+    """Each client library is imported only if its destination is in use."""
+    sink, target = destination
+    require_extras(None, [sink])
+    if sink in ("store", "profiles"):
+        return (Mirror if sink == "store" else Traces)(open_store(target))
+    raise NotImplementedError(sink)

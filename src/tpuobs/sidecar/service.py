@@ -1,0 +1,139 @@
+"""The sidecar's main loop: who collects, what is sent, and when to exit."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import time
+
+from tpuobs.journal import locks
+from tpuobs.model import layout
+from tpuobs.model.errors import SettingError
+from tpuobs.model.records import Card
+from tpuobs.sidecar.collecting import SCRAPED, Collecting
+from tpuobs.sidecar.delivery import Delivery
+from tpuobs.sidecar.options import Options
+from tpuobs.sidecar.sink_health import Publisher
+from tpuobs.sidecar.watcher import Runs, Watcher
+from tpuobs.sinks.prometheus_runs import KEEP_ENDED_SECONDS
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.5
+# Within Kubernetes' default grace period of 30 s.
+_DRAIN_SECONDS = 20.0
+_STUCK_SECONDS = 60.0
+
+
+class Sidecar:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._watcher = Watcher(options.dir)
+        self._delivery = Delivery(options)
+        self._health = Publisher(options.dir)
+        self._collecting: Collecting | None = None
+        self._collector_lock = locks.Lock(options.dir / layout.lock_path("collector"))
+        # Held by a sidecar started by hand. One that a run started gives way to it.
+        self._precedence = options.dir / layout.lock_path("precedence")
+        self._began = time.time()
+        self._ticked = time.monotonic()
+        self._ended_at: float | None = None
+        self._stopping = False
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._stop)
+        precedence = locks.Lock(self._precedence)
+        try:
+            layout.make_folder(self._options.dir / layout.PRIVATE)
+            if self._options.run is None and not precedence.acquire():
+                log.info("another sidecar collects for %s; standing by", self._options.dir)
+        except OSError as error:
+            message = f"Cannot use {self._options.dir} ({error.strerror}). Choose another --dir."
+            raise SettingError(message) from None
+        try:
+            while not (self._stopping or self._tick()):
+                time.sleep(_TICK)
+                if self._options.run is None:
+                    precedence.acquire()
+        finally:
+            self._drain()
+
+    def _stop(self, number: int, frame: object) -> None:
+        self._stopping = True
+
+    def _tick(self) -> bool:
+        """True when it is time to exit."""
+        self._ticked, as_of = time.monotonic(), time.time()
+        runs = self._watcher.refresh(self._options.run)
+        self._delivery.update(runs)
+        self._health.publish(self._delivery.health())
+        try:
+            self._collect(runs, as_of)
+        except OSError as error:  # a run was removed under us, or the disk is full
+            log.debug("collecting: %s", error)
+        return self._options.exit_when_done and self._is_done(runs, as_of)
+
+    def _collect(self, runs: Runs, as_of: float) -> None:
+        gives_way = self._options.run is not None and locks.is_locked(self._precedence)
+        if self._collecting and gives_way:
+            self._collecting.stop_collecting(runs)
+            self._collecting.stop_serving()
+            self._collecting = None
+            self._collector_lock.release()
+        has_work = not gives_way and (self._options.run is None or self._options.run in runs)
+        if self._collecting is None and has_work and self._collector_lock.acquire():
+            self._collecting = Collecting(self._options, self._is_healthy)
+        if self._collecting:
+            self._collecting.update(runs, as_of)
+
+    def _is_healthy(self) -> bool:
+        return time.monotonic() - self._ticked < _STUCK_SECONDS
+
+    def _own_cards(self, runs: Runs) -> list[Card]:
+        if self._options.run:
+            return runs.get(self._options.run, [])
+        recent = self._began - KEEP_ENDED_SECONDS
+        return [c for cards in runs.values() for c in cards if not c.closed or c.seen > recent]
+
+    def _is_done(self, runs: Runs, as_of: float) -> bool:
+        cards = self._own_cards(runs)
+        if not cards:
+            return self._options.run is not None  # it was removed; otherwise, none has begun yet
+        if any(card.role == "trainer" and not card.closed for card in cards):
+            self._ended_at = None
+            return False
+        self._ended_at = self._ended_at or as_of
+        waited = as_of - self._ended_at
+        if waited >= self._options.linger:
+            return True
+        writing = self._collecting and self._options.run in self._collecting.readings.journals
+        if writing or not self._delivery.is_done() or not all(card.closed for card in cards):
+            return False
+        exports = {*self._options.exports, *(name for card in cards for name in card.export)}
+        awaits_scrape = "prometheus" in exports and waited < KEEP_ENDED_SECONDS
+        return not awaits_scrape or self._scraped_as_of() >= self._ended_at
+
+    def _scraped_as_of(self) -> float:
+        try:
+            return float((self._options.dir / SCRAPED).read_text())
+        except (OSError, ValueError):
+            return 0.0
+
+    def _drain(self) -> None:
+        if self._collecting:
+            self._collecting.stop_collecting(self._watcher.refresh(self._options.run))
+        self._delivery.update(self._watcher.refresh(self._options.run))
+        began = time.monotonic()
+        self._delivery.hurry()
+        routes = [route for route in self._delivery.routes.values() if route.unsent]
+        deadline = began + (_DRAIN_SECONDS if self._stopping else 1.0)
+        while time.monotonic() < deadline and (
+            routes := [route for route in routes if route.unsent and route.caught_up_at < began]
+        ):
+            if all(route.error and not route.error.passing for route in routes):
+                break
+            time.sleep(0.05)
+        for route in routes:
+            log.warning("not everything has reached %s; `tpuobs sync` sends it", route.destination)
+        self._health.close()

@@ -1,0 +1,74 @@
+"""Keeps the cards of a journal folder up to date, without rereading runs that have ended."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from pathlib import Path
+
+from tpuobs.journal import cards
+from tpuobs.journal.segment import NewerFormatError
+from tpuobs.model import layout
+from tpuobs.model.records import Card
+
+log = logging.getLogger(__name__)
+
+Runs = dict[str, list[Card]]
+
+
+class Watcher:
+    def __init__(self, folder: Path) -> None:
+        self.runs: Runs = {}  # replaced whole, so that other threads may read it
+        self._folder = folder
+        self._changed: dict[str, float] = {}
+        self._next_full_look = 0.0
+
+    def refresh(self, always: str | None = None) -> Runs:
+        began = time.monotonic()
+        in_full = began >= self._next_full_look
+        try:
+            names = os.listdir(self._folder) if in_full else list(self.runs)
+        except FileNotFoundError:
+            names = []
+        runs: Runs = {}
+        for run in names:
+            known = self.runs.get(run, [])
+            is_live = run == always or not all(card.closed for card in known)
+            if found := self._read(run, known) if in_full or is_live else known:
+                runs[run] = found
+        if in_full:  # a folder of many old runs is looked through less often
+            self._next_full_look = began + min(300 * (time.monotonic() - began), 5.0)
+            self._changed = {run: self._changed[run] for run in names if run in self._changed}
+        self.runs = runs
+        return runs
+
+    def _read(self, run: str, known: list[Card]) -> list[Card]:
+        folder = self._folder / run
+        try:
+            changed = os.stat(f"{folder}/{layout.WRITERS}").st_mtime
+        except OSError:
+            return []
+        # A folder's time is coarse, so a recent one proves nothing.
+        if changed == self._changed.get(run) and time.time() - changed > 2:
+            writers = [card.writer for card in known]
+        else:
+            writers = cards.local_writers(folder)
+        by_writer, found = {card.writer: card for card in known}, []
+        for writer in writers:
+            card = by_writer.get(writer)
+            try:
+                card = (
+                    card if card and card.closed else cards.read_local_card(folder, writer) or card
+                )
+            except NewerFormatError as error:
+                log.warning("%s is left alone. %s", run, error)
+            if card:
+                card.run = run
+                found.append(card)
+        self._changed[run] = changed if time.time() - changed > 2 else 0.0
+        return found
+
+
+def live_trainers(run_cards: list[Card]) -> list[Card]:
+    return [card for card in run_cards if card.role == "trainer" and not card.closed]

@@ -1,0 +1,141 @@
+"""The series of the runs on this host, kept up to date from their journals."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tpuobs.journal.follower import Batch, Cursor, Follower
+from tpuobs.model import catalogue as c
+from tpuobs.model import layout
+from tpuobs.model.catalogue import Sample
+from tpuobs.model.records import Card, Column, Table
+
+KEEP_ENDED_SECONDS = 290.0
+USER_SERIES_PER_RUN = 1000
+
+_STEP_BOUNDS = (*(scale * 10.0**power for power in range(-2, 3) for scale in (1, 2, 5)), math.inf)
+# A sidecar that takes over reads only this much of a long journal.
+_CATCH_UP_SEGMENTS = 8
+_COUNTED_ELSEWHERE = (c.STEPS, c.PHASE_SECONDS)
+
+
+class _Trainer:
+    def __init__(self, folder: Path, card: Card) -> None:
+        self.card = card
+        self.latest: dict[Column, tuple[float, float]] = {}  # time and value
+        self.over_the_cap: set[Column] = set()
+        self._user_series = 0
+        self._events: Counter[str] = Counter({"compile": 0})
+        self._buckets = [0.0] * len(_STEP_BOUNDS)
+        self._stepping_seconds = self._steps = 0.0
+        sealed = filter(None, map(layout.parse_sealed, os.listdir(folder / layout.JOURNAL)))
+        newest = max((number for writer, number in sealed if writer == card.writer), default=0)
+        self._follower = Follower(folder, card.writer, Cursor(max(0, newest - _CATCH_UP_SEGMENTS)))
+        self._complete = False
+
+    def update(self, card: Card) -> None:
+        self.card = card
+        while not self._complete and (batch := self._follower.read()):
+            self._take(batch)
+            if batch.end.segment == batch.start.segment:
+                break
+        self._complete = card.closed
+
+    def _take(self, batch: Batch) -> None:
+        for table in batch.tables.values():
+            _, at, *values = table.cells[-table.width :]
+            for column, value in zip(table.columns, values, strict=True):
+                self._keep(column, at, value)
+            if Column(c.STEPS) in table.columns:
+                self._count_steps(table)
+        for note in batch.notes:
+            if note["kind"] == "event":
+                self._events["user" if note["source"] == "user" else note["name"]] += 1
+
+    def _keep(self, column: Column, at: float, value: float) -> None:
+        if column not in self.latest and column.name not in c.BY_JOURNAL_NAME:
+            if self._user_series >= USER_SERIES_PER_RUN and column.name != self.card.loss:
+                self.over_the_cap.add(column)
+                return
+            self._user_series += 1
+        if at >= self.latest.get(column, (-math.inf,))[0]:
+            self.latest[column] = (at, value)
+
+    def _count_steps(self, table: Table) -> None:
+        steps = table.cells[2 + table.columns.index(Column(c.STEPS)) :: table.width]
+        self._steps += sum(steps)
+        if Column(c.STEP_TIME) in table.columns:
+            times = table.cells[2 + table.columns.index(Column(c.STEP_TIME)) :: table.width]
+            for count, seconds in zip(steps, times, strict=True):
+                self._buckets[bisect.bisect_left(_STEP_BOUNDS, seconds)] += count
+                self._stepping_seconds += count * seconds
+
+    def samples(self, with_user_values: bool) -> Iterator[Sample]:
+        card = self.card
+        key = (card.run, str(card.rank))
+        about = (card.name, card.group, card.host, card.slice, card.worker)
+        about_all = (*about, card.accelerator, card.timing)
+        yield Sample(c.RUN_INFO, key + tuple(text or "" for text in about_all), 1)
+        yield Sample(c.RUN_STATUS, (*key, card.status if card.closed else "running"), 1)
+        yield Sample(c.RUN_START, key, card.opened)
+        yield Sample(c.RUN_STEPS, key, self._steps)
+        if card.last_step is not None:
+            yield Sample(c.RUN_STEP, key, card.last_step)
+        if card.progressed and not card.closed:
+            yield Sample(c.RUN_STEP_AGE, key, max(0.0, time.time() - card.progressed))
+        buckets = tuple(zip(_STEP_BOUNDS, itertools.accumulate(self._buckets), strict=True))
+        yield Sample(c.RUN_STEP_DURATION, key, self._stepping_seconds, buckets)
+        yield from (Sample(c.RUN_PHASE_SECONDS, (*key, p), s) for p, s in card.seconds.items())
+        yield from (Sample(c.RUN_EVENTS, (*key, name), n) for name, n in self._events.items())
+        yield from (Sample(c.RUN_FINDING, (*key, kind), 1) for kind in card.alerts)
+        for column, (_, value) in self.latest.items():
+            if metric := c.BY_JOURNAL_NAME.get(column.name):
+                if column.name not in _COUNTED_ELSEWHERE:
+                    labels = tuple(dict(column.labels).get(name, "") for name in metric.labels[2:])
+                    yield Sample(metric, key + labels, value * metric.scale)
+                continue
+            if column == Column(card.loss or ""):
+                yield Sample(c.RUN_LOSS, key, value)
+            if with_user_values:
+                own_labels = str(Column("", column.labels))[1:-1]
+                yield Sample(c.RUN_VALUE, (*key, column.name, own_labels), value)
+
+
+class RunSeries:
+    def __init__(self, folder: Path, all_ranks: bool) -> None:
+        self.dropped: Counter[str] = Counter()
+        self._folder, self._all_ranks = folder, all_ranks
+        self._trainers: dict[str, _Trainer] = {}
+        self._counted: dict[str, Counter[str]] = {}
+
+    def update(self, cards: Iterable[Card]) -> list[Sample]:
+        """Each rank's newest process, while it lives and for a few minutes after."""
+        trainers = sorted((card for card in cards if card.role == "trainer"), key=_liveliness)
+        horizon = time.time() - KEEP_ENDED_SECONDS
+        shown = {(k.run, k.rank): k for k in trainers if not k.closed or k.seen > horizon}
+        previous, self._trainers = self._trainers, {}
+        samples: list[Sample] = []
+        for card in shown.values():
+            try:
+                trainer = previous.get(card.writer) or _Trainer(self._folder / card.run, card)
+                trainer.update(card)
+            except FileNotFoundError:  # the run was removed
+                continue
+            self._trainers[card.writer] = trainer
+            samples += trainer.samples(self._all_ranks or card.rank == 0)
+            dropped = Counter(card.dropped | {"prometheus_series_cap": len(trainer.over_the_cap)})
+            self.dropped += dropped - self._counted.get(card.writer, Counter())
+            self._counted[card.writer] = dropped
+        self._counted = {w: n for w, n in self._counted.items() if w in self._trainers}
+        return samples
+
+
+def _liveliness(card: Card) -> tuple[bool, float]:
+    return not card.closed, card.opened
