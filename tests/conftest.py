@@ -1,0 +1,76 @@
+import importlib.util
+
+import hypothesis
+import pytest
+
+from support import offline, processes
+
+offline.go_offline()
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """The journal folder. Every test has a private home, no chips and no automatic sidecar."""
+    (tmp_path / "home").mkdir()
+    for name, value in {
+        "HOME": tmp_path / "home",
+        "XDG_CACHE_HOME": tmp_path / "cache",
+        "TPUOBS_DIR": tmp_path / "runs",
+        "TPUOBS_SYSFS": tmp_path / "sys",
+        "TPU_LOG_DIR": tmp_path / "tpu_logs",
+        "TPUOBS_SIDECAR": "0",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    yield tmp_path / "runs"
+    import tpuobs
+
+    while run := tpuobs.current_run():
+        run.finish()
+    processes.end_all(tmp_path)
+
+
+@pytest.fixture
+def device():
+    processes.program("g++", "apt-get install g++")
+    from standins import device
+
+    return device
+
+
+@pytest.fixture
+def libtpu():
+    if importlib.util.find_spec("libtpu") is None:
+        pytest.skip("libtpu has no wheel for this platform")
+
+
+@pytest.fixture
+def runtime():
+    from standins.runtime import Runtime
+
+    with Runtime() as serving:
+        yield serving
+
+
+@pytest.fixture
+def gcs(monkeypatch):
+    from standins.gcs import Gcs
+
+    with Gcs() as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        yield server
+
+
+@pytest.fixture
+def gcs_emulator(monkeypatch):
+    """A third party's reading of the protocol, as a check on our own stand-in."""
+    from gcp_storage_emulator.server import create_server
+
+    port = processes.free_port()
+    server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
+    server.start()
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    yield
+    server.stop()
