@@ -74,3 +74,23 @@ def gcs_emulator(monkeypatch):
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
     yield
     server.stop()
+
+
+@pytest.fixture
+def cloud_logging(monkeypatch):
+    from standins.cloud_logging import CloudLogging
+
+    with CloudLogging() as server:
+        monkeypatch.setenv("TPUOBS_CLOUD_LOGGING_ENDPOINT", server.address)
+        monkeypatch.setenv("TPUOBS_PROJECT", "my-project")
+        yield server
+
+
+@pytest.fixture
+def otlp(monkeypatch):
+    from standins.otlp import Otlp
+
+    with Otlp() as receiver:
+        for name, value in receiver.variables().items():
+            monkeypatch.setenv(name, value)
+        yield receiver

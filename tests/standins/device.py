@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 import jax
@@ -15,6 +16,11 @@ _HANDLER = r"""
 #include <thread>
 #include "xla/ffi/api/c_api.h"
 
+extern "C" {
+double ends[4096];  // the device's own record of when each sleep ended
+int count = 0;
+}
+
 extern "C" XLA_FFI_Error* Sleep(XLA_FFI_CallFrame* frame) {
   auto* extension = frame->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {
@@ -24,33 +30,41 @@ extern "C" XLA_FFI_Error* Sleep(XLA_FFI_CallFrame* frame) {
     metadata->traits = 0;
     return nullptr;
   }
-  using clock = std::chrono::steady_clock;
   float seconds = *static_cast<float*>(static_cast<XLA_FFI_Buffer*>(frame->args.args[0])->data);
-  auto began = clock::now();
   std::this_thread::sleep_for(std::chrono::duration<float>(seconds));
-  auto* slept = static_cast<float*>(static_cast<XLA_FFI_Buffer*>(frame->rets.rets[0])->data);
-  *slept = std::chrono::duration<float>(clock::now() - began).count();
+  *static_cast<float*>(static_cast<XLA_FFI_Buffer*>(frame->rets.rets[0])->data) = 0;
+  auto now = std::chrono::steady_clock::now().time_since_epoch();
+  ends[count++ % 4096] = std::chrono::duration<double>(now).count();
   return nullptr;
 }
 """
 
 
 def _register():
-    library = Path(tempfile.gettempdir(), f"tpuobs-sleep-{os.getuid()}-{jax.__version__}.so")
+    version = zlib.crc32((jax.__version__ + _HANDLER).encode())
+    library = Path(tempfile.gettempdir(), f"tpuobs-sleep-{os.getuid()}-{version}.so")
     if not library.exists():
         part = library.with_suffix(f".{os.getpid()}")
         command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-I", jax.ffi.include_dir(), "-o", part]
         subprocess.run(command, input=_HANDLER, text=True, check=True)
         part.replace(library)
-    handler = ctypes.CDLL(str(library)).Sleep
-    jax.ffi.register_ffi_target("sleep", jax.ffi.pycapsule(handler), platform="cpu")
+    loaded = ctypes.CDLL(str(library))
+    jax.ffi.register_ffi_target("sleep", jax.ffi.pycapsule(loaded.Sleep), platform="cpu")
+    return loaded
 
 
-_register()
+_library = _register()
+
+
+def take_ends():
+    """When each sleep since the last call ended, on the monotonic clock."""
+    count = ctypes.c_int.in_dll(_library, "count")
+    ends, count.value = (ctypes.c_double * 4096).in_dll(_library, "ends")[: count.value], 0
+    return ends
 
 
 def sleep(seconds):
-    """Inside `jit`: sleeps, and returns how long that really took."""
+    """Inside `jit`: sleeps, and returns 0."""
     return jax.ffi.ffi_call("sleep", jax.ShapeDtypeStruct((), jnp.float32))(seconds)
 
 
@@ -61,8 +75,7 @@ def initial_state():
 @jax.jit
 def step(state, seconds, value=0.0):
     """Returns the next state, and `value` as a pending array. The state keeps steps in order."""
-    slept = sleep(seconds + 0 * state[0, 0])
-    state = jnp.tanh(state @ state) + 0 * slept
+    state = jnp.tanh(state @ state) + sleep(seconds + 0 * state[0, 0])
     return state, value + 0 * state.mean()
 
 

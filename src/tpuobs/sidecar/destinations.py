@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tpuobs.journal import progress
+from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.model.settings import require_extras
 from tpuobs.sidecar.options import Options
 from tpuobs.sinks.base import Sink
 from tpuobs.sinks.mirror import Mirror
+from tpuobs.sinks.stdout import Stdout
 from tpuobs.sinks.traces import Traces
 from tpuobs.store import open_store
 
@@ -44,4 +46,18 @@ def make_sink(destination: Destination, options: Options) -> Sink:
     require_extras(None, [sink])
     if sink in ("store", "profiles"):
         return (Mirror if sink == "store" else Traces)(open_store(target))
-    raise NotImplementedError(sink)
+    if sink == "cloud-logging":
+        from tpuobs.sinks.cloud_logging import CloudLogging
+
+        return CloudLogging(target, options.all_ranks)
+    if sink == "otlp":
+        from tpuobs.sinks.otlp import Otlp
+
+        return Otlp()
+    if sink == "tensorboard":
+        from tpuobs.sinks.tensorboard import TensorBoard
+
+        return TensorBoard(open_store(target) if target else None, options.all_ranks)
+    if sink == "stdout":
+        return Stdout(options.all_ranks)
+    raise DeliveryError(f"This tpuobs has no destination {sink!r}. Upgrade it.", passing=False)

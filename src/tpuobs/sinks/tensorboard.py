@@ -1,0 +1,121 @@
+"""Writes TensorBoard event files beside the profiles, and copies them to the run's store."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import google_crc32c
+from tensorboard.compat.proto.event_pb2 import Event
+
+from tpuobs.journal.follower import Batch
+from tpuobs.model import catalogue, layout
+from tpuobs.model.records import Card
+from tpuobs.model.spelling import encodable
+from tpuobs.sinks.base import Shipment, StreamSink
+from tpuobs.store.base import Store
+
+_LEDGER = (catalogue.STEPS, catalogue.PHASE_SECONDS)
+_STRING_TENSOR = 7
+
+
+class Append(NamedTuple):
+    shipment: Shipment
+    path: str  # within the run
+    content: bytes
+
+
+class Upload(NamedTuple):
+    shipment: Shipment
+    path: str
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _record(event: Any) -> bytes:
+    data: bytes = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _events(batch: Batch, with_user_values: bool) -> Iterator[Any]:
+    for table in batch.tables.values():
+        tags = [
+            (position, encodable(str(column)))
+            for position, column in enumerate(table.columns, 2)
+            if column.name not in _LEDGER
+            and (with_user_values or column.name in catalogue.BY_JOURNAL_NAME)
+        ]
+        for row in table.rows() if tags else ():
+            if not math.isnan(row[0]):
+                event = Event(wall_time=row[1], step=int(row[0]))
+                add = event.summary.value.add
+                for position, tag in tags:
+                    add(tag=tag, simple_value=row[position])
+                yield event
+    for note in batch.notes:
+        if note["kind"] == "config" and with_user_values:
+            event = Event(wall_time=note["time"])
+            text = "".join(
+                f"    {line}\n" for line in json.dumps(note["values"], indent=1).splitlines()
+            )
+            value = event.summary.value.add(tag="config")
+            value.metadata.plugin_data.plugin_name = "text"
+            value.tensor.dtype = _STRING_TENSOR
+            value.tensor.string_val.append(text.encode())  # indented, so that it is not markup
+            yield event
+
+
+class TensorBoard(StreamSink[Append | Upload]):
+    def __init__(self, store: Store | None, all_ranks: bool) -> None:
+        self._store, self._all_ranks = store, all_ranks
+
+    def interval(self, card: Card) -> float:
+        return 25.0 if self._store else 2.0
+
+    def encode(self, shipment: Shipment, batch: Batch) -> list[Append | Upload]:
+        card = shipment.card
+        if card.role != "trainer":
+            return []
+        events = sorted(_events(batch, self._all_ranks or card.rank == 0), key=lambda e: e.step)
+        # TensorBoard reads a folder's files in order of name, and never goes back to one.
+        name = (
+            f"events.out.tfevents.{int(card.opened):010d}.{card.writer}.{batch.start.segment:06d}"
+        )
+        path = name if card.rank == 0 else f"rank-{card.rank}/{name}"
+        requests: list[Append | Upload] = [Append(shipment, path, b"".join(map(_record, events)))]
+        return [*requests, Upload(shipment, path)] if self._store else requests
+
+    def send(self, request: Append | Upload) -> None:
+        shipment = request.shipment
+        file = shipment.folder / request.path
+        if isinstance(request, Append):
+            _append(file, request.content, shipment.card)
+        elif self._store:
+            self._store.write(f"{shipment.card.run}/{request.path}", file.read_bytes())
+
+
+def _append(file: Path, content: bytes, card: Card) -> None:
+    layout.make_folder(file.parent)
+    with open(layout.open_shared(file, os.O_RDWR), "r+b") as out:
+        # TensorBoard stops at a torn record, such as a killed sidecar leaves.
+        existing, whole = out.read(), 0
+        while whole + 8 <= len(existing):
+            end = whole + 16 + struct.unpack_from("<Q", existing, whole)[0]
+            if end > len(existing):
+                break
+            whole = end
+        out.seek(whole)
+        out.truncate()
+        if not whole:
+            out.write(_record(Event(wall_time=card.opened, file_version="brain.Event:2")))
+        if not existing[:whole].endswith(content):  # else this batch is being sent again
+            out.write(content)
