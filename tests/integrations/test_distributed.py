@@ -83,7 +83,8 @@ def test_sigterm_still_gives_orbaxs_preemption_checkpoint_and_the_restart_is_att
     assert (summary.attempts, summary.ranks, summary.status) == (2, 2, "finished")
     run = tpuobs.load("preemptible")
     assert run.series("count").values.tolist() == [*range(1, saved + 5)]
-    seen = {(event["attempt"], event["name"]) for event in run.events if event["rank"] == 1}
-    assert {(1, "preemption"), (1, "checkpoint"), (2, "restore")} <= seen
+    seen = {(event["attempt"], event["rank"], event["name"]) for event in run.events}
+    assert {(1, 0, "preemption"), (1, 1, "preemption")} <= seen
+    assert {(1, 0, "checkpoint"), (2, 0, "restore")} <= seen  # Orbax times its primary host
     for phase in ("checkpoint", "restore"):
         assert run.series("perf/phase_seconds", labels={"phase": phase}).values.sum() > 0

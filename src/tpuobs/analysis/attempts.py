@@ -24,7 +24,8 @@ def overlap(first: Card, second: Card) -> bool:
 
 
 def _begins_before_end(card: Card, other: Card) -> bool:
-    return not other.closed or card.opened < other.seen
+    """Through a store, a machine that has vanished looks alive for two minutes."""
+    return other.holds_lock or card.opened <= other.seen
 
 
 @dataclass
@@ -95,7 +96,7 @@ def _by_lifetime(cards: list[Card]) -> list[list[Card]]:
     for card in cards:
         rivals = attempts[-1].get(card.rank, []) if attempts else []
         if rivals:
-            joins = any(overlap(card, rival) and not _replaces(card, rival) for rival in rivals)
+            joins = any(overlap(card, rival) for rival in rivals)
         else:
             joins = bool(attempts) and card.opened < ended + _LATECOMER_SECONDS
         if not joins:
@@ -104,11 +105,6 @@ def _by_lifetime(cards: list[Card]) -> list[list[Card]]:
         attempts[-1].setdefault(card.rank, []).append(card)
         ended = max(ended, card.seen if card.closed else float("inf"))
     return [[card for same in attempt.values() for card in same] for attempt in attempts]
-
-
-def _replaces(card: Card, rival: Card) -> bool:
-    """Through a store, a vanished machine looks alive for two minutes after its last heartbeat."""
-    return rival.seen < card.opened and card.seen - rival.seen > 60
 
 
 def group_attempts(cards: list[Card]) -> list[Attempt]:

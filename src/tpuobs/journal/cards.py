@@ -15,7 +15,9 @@ RESERVED_BYTES = 8192
 
 
 def encode_card(card: Card) -> bytes:
-    return frames.encode(segment.CARD, segment.to_json({"version": segment.VERSION, **vars(card)}))
+    stored = {"version": segment.VERSION, **vars(card)}
+    del stored["holds_lock"]
+    return frames.encode(segment.CARD, segment.to_json(stored))
 
 
 def decode_card(data: bytes) -> Card | None:
@@ -48,7 +50,11 @@ def read_local_card(run_folder: Path, writer: str) -> Card | None:
     """The card, closed as `lost` if its writer has gone without a last word."""
     path = run_folder / layout.card_path(writer)
     card = read_card(path)
-    if card and not card.closed and locks.is_locked(run_folder / layout.lock_path(writer)) is False:
+    if card is None or card.closed:
+        return card
+    is_locked = locks.is_locked(run_folder / layout.lock_path(writer))
+    card.holds_lock = bool(is_locked)
+    if is_locked is False:
         # It may have closed properly between those two looks.
         card = read_card(path) or card
         close_as_lost(card)

@@ -122,7 +122,7 @@ HLO_QUEUE = _reading("tpu_hlo_queue_size", "core", "Programs queued on a core.")
 
 # By the SDK's name: the runtime's name, the SDK's summary, and the runtime's histogram.
 DISTRIBUTIONS = {
-    sdk_name: (runtime_name, _spread(f"{stem}_{unit}", label, what), define(f"tpu_{stem}_histogram_{unit}", label, f"{what}.", kind="histogram"))
+    sdk_name: (runtime_name, _spread(f"{stem}_{unit}", label, what), define(f"tpu_{stem}_distribution_{unit}", label, f"{what}.", kind="histogram"))
     for sdk_name, runtime_name, stem, unit, label, what in (
         ("hlo_execution_timing", "hlo.execution.timing", "hlo_execution", "seconds", "core", "Time from enqueuing a program to its end"),
         ("buffer_transfer_latency", "megascale.dcn_transfer_latencies", "dcn_transfer", "seconds", "kind", "Latency of transfers to other slices"),

@@ -103,6 +103,7 @@ class Card:
     seen: float = 0.0
     status: str = "running"
     closed: bool = False
+    holds_lock: bool = False  # set by a reader that has seen the lock, and never stored
 
     first_step: int | None = None
     last_step: int | None = None  # completed

@@ -63,7 +63,7 @@ class FolderStore:
         if card is None:
             return None
         card.run = run  # the folder may have been renamed
-        if not card.closed and not (folder / layout.lock_path(writer)).exists():
+        if not card.closed and not card.holds_lock:
             age = time.time() - (folder / layout.card_path(writer)).stat().st_mtime
             if age > limits.HEARTBEAT_SECONDS:
                 cards.close_as_lost(card)
