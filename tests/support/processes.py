@@ -1,6 +1,7 @@
 """Runs scripts, commands and sidecars as a user would, and waits on conditions."""
 
 import contextlib
+import gzip
 import json
 import os
 import shutil
@@ -100,7 +101,10 @@ def command_json(*arguments, **options):
 
 def fetch(url, **options):
     with urllib.request.urlopen(url, timeout=10, **options) as reply:
-        return reply.read().decode()
+        body = reply.read()
+        return (
+            gzip.decompress(body) if reply.headers["Content-Encoding"] == "gzip" else body
+        ).decode()
 
 
 class Page:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tpuobs
-from tpuobs.cli import logs, runs, sidecar, top
+from tpuobs.cli import logs, profile, profile_summary, runs, sidecar, top
 from tpuobs.model.errors import SettingError, TpuobsError
 from tpuobs.model.spelling import printable
 
@@ -31,6 +31,13 @@ for command in (
     sidecar.sync,
 ):
     app.command()(command)
+
+profiles = typer.Typer(help="Capture, list, summarise and open XProf traces.", no_args_is_help=True)
+profiles.command("capture")(profile.capture)
+profiles.command("list")(profile.list_captures)
+profiles.command("summary")(profile_summary.summary)
+profiles.command("open")(profile.open_capture)
+app.add_typer(profiles, name="profile")
 
 
 def _print_version(asked: bool) -> None:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _COLOURS = {
     "running": "cyan",
     "finished": "green",
+    "done": "green",
+    "missed": "yellow",
     "preempted": "yellow",
     "interrupted": "yellow",
     "failed": "red",

@@ -108,6 +108,8 @@ class Card:
     first_step: int | None = None
     last_step: int | None = None  # completed
     dispatched_step: int | None = None
+    stride: int = 1  # between the steps that the loop marks or logs
+    marks_steps: bool = False
     progressed: float | None = None  # when `last_step` completed
     phase: str | None = None
     timing: str | None = None  # "device" or "host"

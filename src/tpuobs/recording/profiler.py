@@ -123,6 +123,7 @@ class Profiler:
             "options": capture.wanted.describe(),
         }
         self._session.note("capture", outcome | more)
+        self._session.card.captures += 1  # news, which the sidecar passes on at once
         self._session.recorder.inbox.wake.set()
         if reason:
             message = f"profile {capture.name}: {reason}."
@@ -172,7 +173,6 @@ class Profiler:
         except (CaptureError, OSError) as error:
             self.report(capture, "failed", str(error))
             return
-        card.captures += 1
         self.report(capture, "done", concern, file=file, size=size, seconds=seconds)
 
     def _unused_folder(self, capture: Capture) -> Path:

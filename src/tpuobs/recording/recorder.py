@@ -129,6 +129,7 @@ class Recorder:
                 return 0
         elif kind == kinds.STEP_ENTER:
             self._saw_step(item[2])
+            self._card.marks_steps = True
             sequencer.enter_step(*item[2:])
         elif kind == kinds.STEP_LEAVE:
             sequencer.leave_step(*item[2:])
@@ -151,6 +152,8 @@ class Recorder:
         return int(cost)
 
     def _saw_step(self, step: int) -> None:
+        if step > self._highest_step > -math.inf:
+            self._card.stride = step - int(self._highest_step)
         self._highest_step = self._card.dispatched_step = step
         if self._card.first_step is None:
             self._card.first_step = step

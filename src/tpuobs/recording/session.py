@@ -23,6 +23,7 @@ from tpuobs.recording.keeper import Keeper
 from tpuobs.recording.launchers import Launch
 from tpuobs.recording.log_events import LogEvents
 from tpuobs.recording.numbering import Numbering
+from tpuobs.recording.on_demand import OnDemand
 from tpuobs.recording.plain import to_plain
 from tpuobs.recording.profiler import Profiler
 from tpuobs.recording.recorder import Recorder
@@ -62,6 +63,7 @@ class Session:
         own = [
             Chore("start the sidecar", 1.0, self._keeper.keep_alive),
             Chore("describe the environment", math.inf, self._describe_environment),
+            Chore("look for capture requests", 0.5, OnDemand(self).look),
             Chore("listen to JAX", 0.5, self._hooks.attach),
             Chore("measure the journal folder", 1.0, self.recorder.disk.measure),
             Chore("read this process's CPU and memory", 10.0, self._sample_usage),
