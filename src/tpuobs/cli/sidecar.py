@@ -30,7 +30,9 @@ AllRanksFlag = Annotated[
 ]
 
 
-def _options(folder: Text, store: Text, export: Several, project: Text, usual: str) -> Options:
+def sidecar_options(
+    folder: Text, store: Text, export: Several, project: Text, usual: str
+) -> Options:
     from tpuobs.sidecar.options import Options
 
     exports = setting("export", parsing.exports, export or None)
@@ -70,7 +72,7 @@ def sidecar(
     """Collect readings, serve /metrics and send runs on. Each flag is also TPUOBS_<FLAG>."""
     from tpuobs.sidecar.service import Sidecar
 
-    options = _options(dir, store, export, project, "prometheus").with_tuning(
+    options = sidecar_options(dir, store, export, project, "prometheus").with_tuning(
         interval=interval,
         host_agent_interval=host_agent_interval,
         collector=collector or None,
@@ -106,7 +108,9 @@ def sync(
     """Send what is unsent, or wait for the sidecar that is sending it."""
     from tpuobs.sidecar.sync import send_everything
 
-    options = _options(dir, store, export, project, "none").with_tuning(all_ranks=all_ranks or None)
+    options = sidecar_options(dir, store, export, project, "none").with_tuning(
+        all_ranks=all_ranks or None
+    )
     if run is not None:
         from tpuobs.analysis.listing import find_run
         from tpuobs.store import open_store

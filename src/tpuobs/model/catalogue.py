@@ -107,6 +107,13 @@ _run("device_memory_reserved_bytes", "The reserved part of that memory.", MEMORY
 _run("device_memory_limit_bytes", "Device memory that JAX may use.", MEMORY_LIMIT, "device")
 _run("cpu_cores", "CPU cores that the trainer's process has lately kept busy.", TRAINER_CPU)
 _run("resident_memory_bytes", "Resident memory of the trainer's process.", TRAINER_MEMORY)
+RAY_CALLS = _run("ray_calls_total", "Calls of an observed Ray method or task that have ended.", "perf/ray_calls_total", "method")
+RAY_QUEUED = _run("ray_queued_seconds_total", "Time from those calls' submission to their start.", "perf/ray_queued_seconds_total", "method")
+RAY_RUNNING = _run("ray_running_seconds_total", "Time that those calls ran.", "perf/ray_running_seconds_total", "method")
+RAY_ARGUMENTS = _run("ray_argument_bytes_total", "Size of those calls' arguments.", "perf/ray_argument_bytes_total", "method")
+RAY_BLOCKED = _run("ray_blocked_seconds_total", "Time that callers waited for them in ray.get.", "perf/ray_blocked_seconds_total", "method")
+RAY_CONCURRENCY = _run("ray_concurrency", "The most calls that one process has run at once.", "perf/ray_concurrency", "method")
+RAY_BUSY = _run("ray_actor_busy_ratio", "Share of recent time with a call running, averaged over the class's actors.", "perf/ray_actor_busy_ratio", "actor")
 
 DUTY_CYCLE = _reading("tpu_duty_cycle_ratio", "chip", "Share of time that the chip was running a program.")
 TENSORCORE = _reading("tpu_tensorcore_utilization_ratio", "chip", "TensorCore use, from the host agent.")

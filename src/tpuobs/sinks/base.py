@@ -38,6 +38,9 @@ class Sink(abc.ABC):
     def advance(self, shipment: Shipment, hurry: bool) -> bool:
         """Does a bounded amount of work. True if more is waiting. Raises DeliveryError."""
 
+    def probe(self) -> None:  # noqa: B027
+        """Raises DeliveryError if the destination would not take data. Leaves nothing there."""
+
     def tend(self, folder: Path, live_runs: list[str]) -> None:  # noqa: B027
         """Work that belongs to no one writer."""
 

@@ -145,6 +145,12 @@ class CloudLogging(StreamSink[Any]):
         )
         return request
 
+    def probe(self) -> None:
+        request = self._new_request(Card("", "check"))
+        request.dry_run = True
+        request.entries.add(text_payload="tpuobs check")
+        self.send(request)
+
     def send(self, request: Any) -> None:
         try:
             wrapped = WriteLogEntriesRequest.wrap(request)

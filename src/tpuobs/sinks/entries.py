@@ -92,7 +92,8 @@ def entries(card: Card, batch: Batch, all_ranks: bool) -> Iterator[Entry]:
 
 def _is_per_step(column: Column) -> bool:
     is_reading = (
-        column.name.startswith(("host/", "perf/device_")) and column.name in c.BY_JOURNAL_NAME
+        column.name.startswith(("host/", "perf/device_", "perf/ray_"))
+        and column.name in c.BY_JOURNAL_NAME
     )
     return not is_reading and column.name not in _LEDGER
 

@@ -76,6 +76,11 @@ class Mirror(Sink):
             shipment.save()
         return len(unsent) > _SEGMENTS_AT_A_TIME
 
+    def probe(self) -> None:
+        path = f".check-{os.urandom(4).hex()}"
+        self._store.write(path, b"tpuobs check")
+        self._store.delete(path)
+
     def tend(self, folder: Path, live_runs: list[str]) -> None:
         self._freer.free_segments(folder, progress.store_key(self._store.location))
         if time.monotonic() < self._next_request_poll:

@@ -137,6 +137,9 @@ class Otlp(StreamSink[Message]):
         _set_attributes(holder.resource.attributes, self._resource(card))
         return getattr(holder, field).add(scope={"name": "tpuobs", "version": tpuobs.__version__})
 
+    def probe(self) -> None:
+        self.send(Message("metrics", b"", 0))
+
     def send(self, request: Message) -> None:
         try:
             reply = self._transports[request.signal].send(request.content)
