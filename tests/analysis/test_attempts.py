@@ -122,3 +122,12 @@ def test_a_series_comes_from_the_lowest_rank_that_has_it(folder):
     assert (run.series("late").values[0], run.series("loss", rank=2).values[0]) == (1, 2)
     with pytest.raises(KeyError, match="Did you mean 'loss'"):
         run.series("los")
+
+
+def test_a_launch_that_crashes_before_a_step_belongs_to_the_one_that_follows():
+    done, crashed = card(0, 0), card(0, DAY, status="failed", steps=(None, None))
+    assert grouping([done, crashed]) == [[[0], [1]]]
+    assert grouping([done, crashed, card(0, 2 * DAY, steps=(10, 19))]) == [[[0], [1], [2]]]
+    cards = [done, crashed, card(0, 2 * DAY)]
+    assert grouping(cards) == [[[0]], [[1], [2]]]
+    assert [attempt.number for attempt in summarise(cards)[0]._attempts] == [1, 2]

@@ -129,7 +129,7 @@ def group_attempts(cards: list[Card]) -> list[Attempt]:
             and card.seen > newcomer.opened
         ]
     owners = {card.writer: attempt for attempt in attempts for card in attempt.trainers}
-    for card in cards:
+    for card in sorted(cards, key=lambda card: card.opened):  # stores list in different orders
         if card.serves in owners:
             owners[card.serves].sidecars.append(card)
     return attempts
@@ -139,15 +139,25 @@ def split_runs(attempts: list[Attempt]) -> list[list[Attempt]]:
     """Where the id was not given, starting over after a finished attempt is another run."""
     runs: list[list[Attempt]] = []
     for attempt in attempts:
-        if not runs or _starts_over(attempt, runs[-1]):
+        if not runs:
             runs.append([])
+        elif kept := _starts_over(attempt, runs[-1]):
+            # Launches that ended before their first step were tries at this one.
+            runs[-1:] = [runs[-1][:kept], runs[-1][kept:]]
         runs[-1].append(attempt)
-        attempt.number = len(runs[-1])
+    for run in runs:
+        for number, attempt in enumerate(run, 1):
+            attempt.number = number
     return runs
 
 
-def _starts_over(attempt: Attempt, earlier: list[Attempt]) -> bool:
-    if attempt.trainers[0].id_given or earlier[-1].status != "finished":
-        return False
-    firsts = [a.first_step for a in earlier if a.first_step is not None]
-    return attempt.first_step is not None and attempt.first_step <= min(firsts, default=2**63)
+def _starts_over(attempt: Attempt, earlier: list[Attempt]) -> int:
+    """How many of the earlier attempts are a finished run that this one is no part of."""
+    if attempt.trainers[0].id_given or attempt.first_step is None:
+        return 0
+    firsts = {n: a.first_step for n, a in enumerate(earlier, 1) if a.first_step is not None}
+    if attempt.first_step > min(firsts.values(), default=attempt.first_step):
+        return 0
+    # An attempt that only found its work done, and finished, also ends a run.
+    since_a_step = range(max(firsts, default=1), len(earlier) + 1)
+    return max((n for n in since_a_step if earlier[n - 1].status == "finished"), default=0)
