@@ -216,8 +216,11 @@ def test_any_value_becomes_strict_json_within_its_budget(value, copies):
 def test_secrets_are_masked_and_ordinary_settings_are_not():
     secret = ["HF_TOKEN", "wandb_api_key", "apiKey", "db.password", "client_secret", "token"]
     secret += ["hf_access_token", "AWS_SECRET_ACCESS_KEY", "credentials", "Authorization"]
+    secret += ["secrets", "passwords", "api_keys", "secretkey", "accesstoken", "authtoken"]
+    secret += ["gemini_key", "anthropic_key", "db_pass", "credentials_json", "slack_webhook_url"]
     ordinary = ["max_tokens", "tokenizer_path", "eos_token", "pad_token_id", "tokens_per_step"]
     ordinary += ["rng_key", "key", "author", "num_key_value_heads", "bytes_per_token"]
+    ordinary += ["forward_pass", "rng_keys", "key_value", "credentials_path", "monkey"]
     config = dict.fromkeys(secret + ordinary, "hunter2") | {"use_auth_token": True}
     config["urls"] = ["postgres://me:hunter2@db/x", "https://h/x?X-Goog-Signature=hunter2&a=1"]
     config["argv"] = ["--token", "hunter2", "--env=API_KEY=hunter2", "--steps", "5"]
@@ -225,3 +228,33 @@ def test_secrets_are_masked_and_ordinary_settings_are_not():
     assert [name for name in masked if "hunter2" in str(masked[name])] == ordinary
     assert masked["urls"] == ["postgres://me:***@db/x", "https://h/x?X-Goog-Signature=***&a=1"]
     assert masked["use_auth_token"] is True
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "t.py --api-key hunter2 --n 3",
+        "Error: api_key = 'hunter2'",
+        "https://h/x?key=hunter2",
+        "postgres://u:pa/hunter2@h",
+        "github_pat_11ABCDEFG0123456789_hunter2",
+        "Authorization: Token hunter2",
+        ["--password", "hunter2", "--n", 3],
+        [("API_KEY", "hunter2")],
+        {"name": "API_KEY", "value": "hunter2"},
+    ],
+)
+def test_secrets_are_masked_within_text_and_lists(value):
+    assert "hunter2" not in str(to_plain(value, limits.CONFIG_BYTES))
+
+
+def test_token_ids_and_ordinary_text_are_not_masked():
+    config = {
+        "route_token": 50256,
+        "think_token": "<think>",
+        "command": "t.py route_token=50256 --max-tokens 8 --use-auth --lr 3 key=value",
+        "argv": ["--route_token", 50256, "--route_token=50256"],
+        "urls": ["https://host:8080/a@b", "gs://b/x@1"],
+        "env": {"name": "SEED", "value": "7"},
+    }
+    assert to_plain(config, limits.CONFIG_BYTES) == config

@@ -117,9 +117,11 @@ class _Converter:
                 result[CUT] = "more keys"
                 break
             name = self._text(name_of(key)[:1024])
-            hidden = isinstance(item, str | bytes) and item and redact.is_secret(name)
-            hidden = hidden or (_may_hold_a_secret(item) and redact.is_secret(name))
+            hidden = _is_secret(name, item)
             result[name] = self._text(redact.MASK) if hidden else self.convert(item, parents)
+        # As in a container's list of variables.
+        if _is_secret(result.get("name", result.get("key")), result.get("value")):
+            result["value"] = redact.MASK
         return result
 
     def _list(self, items: Any, parents: tuple[int, ...]) -> list[Any]:
@@ -128,8 +130,9 @@ class _Converter:
             if self._left <= 0:
                 break
             result.append(self.convert(item, parents))
-        if all(isinstance(item, str) for item in result):
-            result = redact.mask_command(result)
+        result = redact.mask_command(result)
+        if len(result) == 2 and _is_secret(*result) and result[0].isupper():  # a variable
+            result[1] = redact.MASK
         if len(result) < len(items):
             result.append(f"{CUT} {len(items) - len(result):,} more")
         return result
@@ -144,8 +147,14 @@ class _Converter:
         return kept if 0 < len(text) <= room or not kept else kept + CUT
 
 
+def _is_secret(name: object, item: Any) -> bool:
+    return isinstance(name, str) and _may_hold_a_secret(item) and redact.is_secret(name, item)
+
+
 def _may_hold_a_secret(item: Any) -> bool:
     """Under a secret's name, a switch or a small count is still worth showing."""
-    if item is None or isinstance(item, str | bytes | float):
+    if isinstance(item, str | bytes):
+        return bool(item)
+    if item is None or isinstance(item, float):
         return False
     return not isinstance(item, int) or abs(item) >= 1000
