@@ -2,6 +2,7 @@
 
 import tpuobs
 from support.processes import script
+from tpuobs.mldiagnostics import metrics
 from tpuobs.mldiagnostics.metric_types import MetricType
 
 
@@ -74,3 +75,13 @@ def test_maxtexts_calls(folder):
 def test_there_are_19_metric_types_named_in_lower_case():
     assert [member.value for member in MetricType] == [member.name.lower() for member in MetricType]
     assert len(MetricType) == 19
+
+
+def test_text_alone_and_an_empty_log_advance_no_step():
+    with tpuobs.run("text") as run:
+        for _ in range(2):
+            metrics.record("phase", "warm-up")
+            run.log({})
+        run.log({}, 7)
+        metrics.record("loss", 1.0)
+    assert tpuobs.load("text").series("loss").steps.tolist() == [0]

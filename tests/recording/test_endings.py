@@ -34,6 +34,7 @@ def losses(run="latest"):
         ("pass", 0, "finished"),
         ("sys.exit(0)", 0, "finished"),
         ("sys.exit(3)", 3, "failed"),
+        ("exit(3)", 3, "failed"),
         ("raise OSError('token=abc')", 1, "failed"),
         ("raise KeyboardInterrupt", -signal.SIGINT, "interrupted"),
     ],
@@ -47,6 +48,36 @@ def test_the_exit_code_passes_through_and_sets_the_status(opening, ending, code,
         (failure,) = [event["fields"] for event in run.events if event["name"] == "exception"]
         assert "Traceback" in failure["traceback"]
         assert failure["message"] == "token=***"
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "status"),
+    [
+        ("try: 1 / 0\nfinally: run.finish()", 1, "failed"),
+        ("try: 1 / 0\nexcept Exception: run.finish()", 0, "failed"),
+        ("try: next(iter(()))\nexcept StopIteration: run.finish()", 0, "finished"),
+        ("try: 1 / 0\nexcept Exception: run.finish(); tpuobs.run('r2').finish()", 0, "finished"),
+        ("try: sys.exit(3)\nfinally: run.log({'last': 1})", 3, "failed"),
+        ("try: sys.exit(3)\nexcept SystemExit: pass\nrun.log({'more': 1})", 0, "finished"),
+        ("import atexit; atexit.register(run.log, {'last': 1}); sys.exit(3)", 3, "failed"),
+        ("import atexit; atexit.register(run.finish); 1 / 0", 1, "failed"),
+    ],
+)
+def test_cleaning_up_hides_no_failure(ending, code, status):
+    script(f"run = tpuobs.run('r')\n{ending}", status=code)
+    assert tpuobs.runs()[0].status == status
+
+
+def test_a_run_left_open_in_a_forked_process_is_closed_when_that_ends():
+    script("""
+        import multiprocessing
+        def job():
+            tpuobs.run("child").log({"loss": 1})
+        child = multiprocessing.get_context("fork").Process(target=job)
+        child.start()
+        child.join()
+    """)
+    assert (tpuobs.load("child").status, losses()) == ("finished", [1])
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -250,3 +281,10 @@ def test_the_journal_stops_at_its_cap_and_the_status_is_still_kept(folder, monke
     assert sum(file.stat().st_size for file in folder.rglob("*.seg")) < 250_000
     assert (tpuobs.runs()[0].status, tpuobs.runs()[0].last_step) == ("finished", 299)
     assert capsys.readouterr().err.count("have reached their") == 1
+
+
+@pytest.mark.parametrize("name", ["TPUOBS_MAX_JOURNAL_SIZE", "TPUOBS_MAX_PROFILE_SIZE"])
+def test_a_cap_of_0_is_refused(name, monkeypatch):
+    monkeypatch.setenv(name, "0")
+    with pytest.raises(ValueError, match="a size above 0"):
+        tpuobs.run("capped")

@@ -30,8 +30,8 @@ _GAUGES = {
     "idle_duration": "tpu.runtime.tensorcore.idle_duration.seconds",
 }
 _ERRORS = {
-    "slice.error.detected.gauge": (c.SLICE_ERROR, "type", "slice_failure"),
-    "megascale.error.detected.gauge": (c.MEGASCALE_ERROR, "error_type", "megascale_hang"),
+    "slice.error.detected.gauge": (c.SLICE_ERROR, "type"),
+    "megascale.error.detected.gauge": (c.MEGASCALE_ERROR, "error_type"),
 }
 _MOST_CHIPS = 8
 
@@ -154,7 +154,7 @@ class Runtime:
         from tpuobs.collectors import runtime_client as wire
 
         raised = set()
-        for name, (metric, key, failure) in _ERRORS.items():
+        for name, (metric, key) in _ERRORS.items():
             for _, point in self._points(name):
                 details = wire.attributes(point)
                 sample = Sample(metric, (details.get(key, "unknown"),), wire.gauge(point))
@@ -163,6 +163,8 @@ class Runtime:
                     raised.add((metric, sample.labels))
                     if (metric, sample.labels) not in self._errors:
                         message = details.get("error_message") or sample.labels[0]
+                        is_hang = sample.labels[0] == "HANG_DETECTED"
+                        failure = "megascale_hang" if is_hang else "slice_failure"
                         fields = {"failure": failure, "message": message[:4096]}
                         event = records.event("runtime_error", time.time(), None, fields, "error")
                         poll.notes.append(event)

@@ -35,4 +35,5 @@ def record_metrics(
             together[name] = value
         else:
             tpuobs.log({name: value}, own_step, labels=item.get("labels"))
-    tpuobs.log(together, step)
+    if together:
+        tpuobs.log(together, step)

@@ -115,7 +115,10 @@ def positive_duration(value: Any) -> float:
 
 
 def size(value: Any) -> int:
-    return int(_with_unit(value, _BYTES, "a size such as 500MB or 10GiB"))
+    whole_bytes = int(_with_unit(value, _BYTES, "a size such as 500MB or 10GiB"))
+    if whole_bytes == 0:
+        raise ValueError("expected a size above 0, such as 500MB or 10GiB")
+    return whole_bytes
 
 
 def folder(value: Any) -> Path:

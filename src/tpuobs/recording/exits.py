@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
 import sys
 import threading
-import time
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from tpuobs.recording.identity import is_interactive
+
+_EXITS = ((sys, "exit"), (builtins, "exit"), (builtins, "quit"))
 
 
 def status_of(error: BaseException | None) -> str:
@@ -18,40 +21,89 @@ def status_of(error: BaseException | None) -> str:
     return "finished" if error is None or isinstance(error, GeneratorExit) else "failed"
 
 
-class _NotingExit:
-    """Stands in for `sys.exit` while any run is open outside a `with` block."""
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
-    def __init__(self) -> None:
-        self.inner = sys.exit
+
+def _in_exit_hook() -> bool:
+    return _on_main_thread() and not threading.main_thread().is_alive()
+
+
+class _NotingExit:
+    """Stands in for one of `_EXITS` while any run is open outside a `with` block."""
+
+    def __init__(self, inner: Callable[..., object]) -> None:
+        self.inner = inner
         self.watchers: set[ExitWatch] = set()
 
-    def __call__(self, status: Any = None, /) -> NoReturn:
-        if threading.current_thread() is threading.main_thread():
+    def __call__(self, code: Any = None) -> None:
+        if _on_main_thread():
             for watcher in list(self.watchers):
-                watcher.exit = (SystemExit(status), time.monotonic())
-        self.inner(status)
+                watcher.exit = SystemExit(code)
+        self.inner(code)
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
 
 
 class ExitWatch:
     """Python keeps an uncaught exception for exit hooks to see, but not an exit code."""
 
     def __init__(self) -> None:
-        self.exit: tuple[SystemExit, float] | None = None
-        self._earlier_error = getattr(sys, "last_value", None)
-        current: object = sys.exit
-        self._noting = current if isinstance(current, _NotingExit) else _NotingExit()
-        self._noting.watchers.add(self)
-        sys.exit = self._noting
+        self.exit: SystemExit | None = None
+        self._earlier: tuple[object, ...] = ()
+        self._noting: list[tuple[Any, str, _NotingExit]] = []
+
+    def start(self) -> None:
+        # A run may be opened by the handler of an error that is none of its own.
+        self._earlier = (getattr(sys, "last_value", None), sys.exception())
+        for module, name in _EXITS:
+            if current := getattr(module, name, None):
+                noting = current if isinstance(current, _NotingExit) else _NotingExit(current)
+                noting.watchers.add(self)
+                setattr(module, name, noting)
+                self._noting.append((module, name, noting))
 
     def stop(self) -> None:
-        self._noting.watchers.discard(self)
-        current: object = sys.exit
-        if current is self._noting and not self._noting.watchers:
-            sys.exit = self._noting.inner
+        while self._noting:
+            module, name, noting = self._noting.pop()
+            noting.watchers.discard(self)
+            if getattr(module, name, None) is noting and not noting.watchers:
+                setattr(module, name, noting.inner)
 
-    def cause(self, last_activity: float) -> BaseException | None:
-        error: BaseException | None = getattr(sys, "last_value", None)
-        if error is not self._earlier_error and not is_interactive():
+    def forget_if_caught(self) -> None:
+        """The loop has gone on after an exit, unless this is a `finally` block or an exit hook."""
+        if _on_main_thread() and not _in_exit_hook() and not self._being_raised():
+            self.exit = None
+
+    def cause(self) -> BaseException | None:
+        """Why the run is being closed, if it is not that the work is done."""
+        if (error := self._being_raised()) or not _in_exit_hook():
             return error
-        # If the loop went on afterwards, that exit was caught.
-        return self.exit[0] if self.exit and self.exit[1] >= last_activity else None
+        error = getattr(sys, "last_value", None)
+        return error if self._is_new(error) and not is_interactive() else self.exit
+
+    def _being_raised(self) -> BaseException | None:
+        """Python does not tell a `finally` block from an `except` block."""
+        error = sys.exception()
+        is_loop_end = isinstance(error, StopIteration | StopAsyncIteration)
+        return error if self._is_new(error) and not is_loop_end else None
+
+    def _is_new(self, error: BaseException | None) -> bool:
+        return error is not None and all(error is not earlier for earlier in self._earlier)
+
+
+def at_child_exit(close: Callable[[], None]) -> Callable[[], None] | None:
+    """A forked `multiprocessing` child runs no atexit hook. Returns what cancels the call."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or multiprocessing.parent_process() is None:
+        return None
+    from multiprocessing.util import Finalize
+
+    opener = threading.current_thread()
+
+    def close_unless_in_use() -> None:  # the child joins its threads only after this
+        if opener is threading.current_thread() or opener.daemon or not opener.is_alive():
+            close()
+
+    return Finalize(None, close_unless_in_use, exitpriority=100).cancel

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from time import monotonic
@@ -16,7 +16,7 @@ from tpuobs.model.errors import SettingError
 from tpuobs.model.records import Labels, as_labels
 from tpuobs.model.settings import PARSERS
 from tpuobs.recording import values as sorting
-from tpuobs.recording.exits import ExitWatch
+from tpuobs.recording.exits import ExitWatch, at_child_exit
 from tpuobs.recording.inbox import ARRAY_BYTES, ITEM_BYTES, LOG, SPAN, VALUE_BYTES
 from tpuobs.recording.marks import PhaseMark, StepMark
 from tpuobs.recording.profile_block import ProfileBlock
@@ -49,8 +49,8 @@ class Run:
     def __init__(self, run_id: str) -> None:
         self._id = run_id
         self._session: Session | None = None
-        self._exit_watch: ExitWatch | None = None
-        self._last_logged = 0.0
+        self._exit_watch = ExitWatch()
+        self._cancel_child_hook: Callable[[], None] | None = None
         self._opener = get_ident()
         self._closing = threading.Lock()
 
@@ -67,7 +67,9 @@ class Run:
         if session is None:
             return
         try:
-            at = self._last_logged = monotonic()
+            at = monotonic()
+            if self._exit_watch.exit is not None:
+                self._exit_watch.forget_if_caught()
             if type(values) is dict and PLAIN_TYPES.issuperset(
                 map(type, numbers := tuple(values.values()))
             ):
@@ -76,9 +78,9 @@ class Run:
                 found = sorting.Sorted(values, session.faults)
                 keys, numbers, pending = tuple(found.keys), tuple(found.numbers), found.pending
             own_labels = _checked(labels) if labels else ()
-            if pending is None and type(step) is int and abs(step) <= limits.LARGEST_STEP:
+            if keys and pending is None and type(step) is int and abs(step) <= limits.LARGEST_STEP:
                 session.numbering.given(step, keys, own_labels)
-            elif pending is None and step is None:
+            elif keys and pending is None and step is None:
                 step = session.numbering.implied(keys, own_labels)
             else:
                 step = _log_slowly(session, keys, numbers, pending, step, own_labels, at)
@@ -210,11 +212,14 @@ class Run:
         return written
 
     def finish(self) -> None:
-        """Closes the run. A second call does nothing."""
-        self._close(None)
+        """Closes the run. A second call does nothing.
+
+        While an exception is being raised or handled, the run ends as that exception says.
+        """
+        self._close(self._exit_watch.cause())
 
     def __enter__(self) -> Self:
-        self._stop_watching_exit()
+        self._exit_watch.stop()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -224,23 +229,17 @@ class Run:
         return f"<tpuobs.Run {self._id}>"
 
     def _begin(self, session: Session) -> None:
-        self._session, self._exit_watch = session, ExitWatch()
+        self._session = session
+        self._exit_watch.start()
+        self._cancel_child_hook = at_child_exit(self.finish)
         open_runs.append(self)
         self._close_first_at_exit()
         session.start()
 
     def _close_first_at_exit(self) -> None:
         """Exit hooks run newest first, and JAX's takes away the arrays that we still read."""
-        atexit.unregister(self._close_at_exit)
-        atexit.register(self._close_at_exit)
-
-    def _close_at_exit(self) -> None:
-        if self._exit_watch:
-            self._close(self._exit_watch.cause(self._last_logged))
-
-    def _stop_watching_exit(self) -> None:
-        if self._exit_watch:
-            self._exit_watch.stop()
+        atexit.unregister(self.finish)
+        atexit.register(self.finish)
 
     def _close(self, error: BaseException | None) -> None:
         session = self._session
@@ -249,8 +248,10 @@ class Run:
             return
         self._session = None
         open_runs.remove(self)
-        self._stop_watching_exit()
-        atexit.unregister(self._close_at_exit)
+        self._exit_watch.stop()
+        atexit.unregister(self.finish)
+        if self._cancel_child_hook:
+            self._cancel_child_hook()
         with session.faults.contained("close the run"):
             session.close(error)
         if error is None:
