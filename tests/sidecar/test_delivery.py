@@ -4,14 +4,21 @@ import random
 from collections import Counter
 
 import tpuobs
+from support.journals import card, write
 from support.processes import (
     SidecarProcess,
     command,
     detached_sidecars,
     eventually,
+    free_port,
     script,
     start_script,
 )
+from tpuobs.model.errors import DeliveryError
+from tpuobs.sidecar import back_off
+from tpuobs.sidecar.delivery import Delivery
+from tpuobs.sidecar.options import Options
+from tpuobs.sinks import mirror
 
 STORE = "gs://bucket/runs"
 EVERYWHERE = {"TPUOBS_STORE": STORE, "TPUOBS_EXPORT": "cloud-logging,otlp", "TPUOBS_SIDECAR": 1}
@@ -101,3 +108,74 @@ def test_a_healthy_close_has_delivered_everything_and_says_nothing(gcs, cloud_lo
     assert "not everything" not in done.stderr
     assert tpuobs.load("r", STORE).status == "finished"
     assert len(otlp.points("loss")) == len(cloud_logging.payloads("step")) == 1
+
+
+def test_sync_waits_for_a_live_runs_own_sidecar_to_send_what_was_written(tmp_path):
+    store = tmp_path / "store"
+    with tpuobs.run(id="live", store=store, sidecar=True) as run:
+        run.log({"loss": 0})
+        eventually(lambda: tpuobs.runs(store)[0].last_step == 0 or run.log({"loss": 0}))
+        for step in (10**6, 10**6 + 1):
+            run.log({"loss": 1}, step)
+            run.flush()
+            assert "is up to date" in command("sync").stderr
+            assert tpuobs.load("live", store).series("loss").steps[-1] == step
+
+
+def test_sync_takes_over_from_a_failing_sidecar_and_reports_its_own_error(otlp, folder):
+    wrong = [f"http://127.0.0.1:{free_port()}" for _ in range(2)]
+    variables = {"TPUOBS_SIDECAR": 1, "OTEL_EXPORTER_OTLP_ENDPOINT": wrong[0]}
+    script("tpuobs.run(export='otlp', close_timeout=100).log({'loss': 1})", env=variables)
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": wrong[1]}
+    assert wrong[1] in command("sync", "--timeout", "4s", status=1, env=variables).stderr
+    assert detached_sidecars(folder)
+    command("sync")
+    assert len(otlp.points("loss")) == 1
+
+
+def test_one_runs_error_backs_off_no_other(folder, tmp_path, monkeypatch):
+    def advance(self, shipment, hurry):
+        turns[shipment.card.run] += 1
+        if shipment.card.run == "bad":
+            raise DeliveryError("Refused.", passing=False)
+        return False
+
+    turns = Counter()
+    monkeypatch.setattr(mirror.Mirror, "advance", advance)
+    monkeypatch.setattr(back_off, "_AFTER_A_LASTING_ERROR", 1e6)
+    runs = {run: [write(folder, card(run=run))] for run in ("bad", "good")}
+    delivery = Delivery(Options(folder, store=str(tmp_path / "store")))
+    delivery.update(runs)
+    eventually(lambda: turns["good"] >= 3)
+    delivery.update({})
+    assert turns["bad"] == 1
+
+
+def test_sync_sends_again_what_was_removed_from_a_store(folder, tmp_path):
+    store = tmp_path / "store"
+    write(folder, card(store=str(store), export=["tensorboard"]), {"loss": {0: 1}})
+    (folder / "run/plugins/profile/start").mkdir(parents=True)
+    (folder / "run/plugins/profile/start/host-0.xplane.pb").write_bytes(b"trace")
+    command("sync")
+    files = sorted(store.rglob("*"))
+    command("rm", "run", "--store", store)
+    command("sync")
+    assert sorted(store.rglob("*")) == files
+
+
+def test_sync_says_what_was_freed_before_a_destination_was_named(folder, tmp_path):
+    write(folder, card(), {"loss": {0: 1}})
+    command("sync", "--store", tmp_path / "first")
+    (segment,) = folder.glob("run/journal/*.seg")
+    segment.unlink()
+    assert "is up to date" in command("sync", "--store", tmp_path / "first").stderr
+    said = command("sync", "--store", tmp_path / "second", "--export", "stdout").stderr
+    assert said.count("lacks 1 segment of run") == 2
+
+
+def test_a_runs_own_sidecar_leaves_stdout_to_sync(folder):
+    code = "tpuobs.run(id='r', export='stdout', close_timeout=1000).log({'loss': 1})"
+    said = script(code, env={"TPUOBS_SIDECAR": 1}).stderr
+    assert (said.count("stdout export"), said.count("not everything")) == (1, 0)
+    eventually(lambda: not detached_sidecars(folder))
+    assert '"loss": 1' in command("sync").stdout

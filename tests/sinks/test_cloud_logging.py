@@ -1,11 +1,13 @@
 import datetime
 import math
 import shutil
+from collections import Counter
 
 import pytest
 
 import tpuobs
 from standins.metadata import metadata_server
+from support.journals import card, write
 from support.processes import SidecarProcess, command, eventually, strict_json
 
 
@@ -132,3 +134,19 @@ def test_stdout_has_the_same_entries_as_gke_json(cloud_logging):
     for entry in cloud_logging.entries():
         assert entry["jsonPayload"].items() <= printed[entry["insertId"]].items()
         assert entry["severity"] == printed[entry["insertId"]]["severity"]
+
+
+def test_another_project_gets_everything(cloud_logging):
+    record()
+    command("sync")
+    command("sync", "--export", "cloud-logging", "--project", "other")
+    sent = Counter()
+    for request in cloud_logging.requests:
+        sent[request.log_name] += len(request.entries)
+    assert sent["projects/other/logs/tpuobs"] == sent["projects/my-project/logs/tpuobs"] > 0
+
+
+@pytest.mark.parametrize(("seconds", "summaries"), [(62, 1), (600, 10)])
+def test_there_is_a_summary_a_minute_wherever_a_batch_begins(folder, seconds, summaries):
+    write(folder, card(1, opened=30.0), {"perf/step_time": dict.fromkeys(range(seconds), 1)})
+    assert len(command("sync", "--export", "stdout").stdout.splitlines()) == summaries

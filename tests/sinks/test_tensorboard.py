@@ -24,3 +24,13 @@ def test_the_real_tensorboard_reads_them_locally_and_in_the_store(folder, tmp_pa
     for root in (folder, tmp_path / "store"):
         assert scalars(root / "board", "loss") == [(0, 0.5), *((n, n) for n in range(1, 60_000))]
     assert EventAccumulator(str(folder / "board")).Reload().Tags()["tensors"] == ["config"]
+
+
+def test_a_store_that_is_named_later_gets_them_too(folder, tmp_path):
+    with tpuobs.run(id="board", export="tensorboard") as run:
+        run.log({"loss": 0.5}, 0)
+    command("sync")
+    command("sync", "--store", tmp_path / "store")
+    for root in (folder, tmp_path / "store"):
+        assert scalars(root / "board", "loss") == [(0, 0.5)]
+    assert not [*(folder / "board/.local").rglob("events.*")]

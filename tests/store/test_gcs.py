@@ -7,6 +7,12 @@ import pytest
 import tpuobs
 from support.journals import card, write
 from support.processes import SidecarProcess, command, command_json, eventually, script
+from tpuobs.journal import frames, progress, segment
+from tpuobs.journal.writer import JournalWriter
+from tpuobs.model import layout
+from tpuobs.model.records import Column
+from tpuobs.sinks.base import Shipment
+from tpuobs.sinks.mirror import Mirror
 from tpuobs.store import open_store
 
 STORE = "gs://bucket/runs"
@@ -95,6 +101,7 @@ def test_only_what_the_store_holds_is_freed_so_a_long_run_stays_within_its_cap(
     gcs.faults.always = None
     with tpuobs.run("live"):
         eventually(lambda: len([*folder.glob("[abc]/journal/*.seg")]) < 3)
+    eventually(lambda: {*"abc"} <= {run.id for run in tpuobs.runs(STORE)})
     for run in "abc":
         assert tpuobs.load(run, STORE).series("loss").values.tolist() == [*values.values()]
 
@@ -105,3 +112,52 @@ def test_a_later_attempt_on_another_machine_overwrites_no_capture(gcs, tmp_path)
         script(profiled, env={"TPUOBS_DIR": tmp_path / machine})
         command("sync", "--dir", tmp_path / machine, "--store", STORE)
     assert [name.split("/")[-2] for name in gcs.names("*.pb")] == ["start-take-2", "start"]
+
+
+@pytest.mark.parametrize("in_gcs", [False, True])
+def test_a_run_in_a_newer_format_hides_no_other(gcs, folder, tmp_path, in_gcs):
+    store = STORE if in_gcs else tmp_path / "store"
+    write(folder, card(run="old", name="named"), {"loss": {0: 1}})
+    command("sync", "--store", store)
+    for writer in "ab":
+        newer = frames.encode(segment.CARD, b'{"version":[2,0]}')
+        open_store(store).write(f"new/{layout.card_path(writer)}", newer)
+    listed = command("runs", "--store", store)
+    assert "old" in listed.stdout
+    assert listed.stderr.count("new is left out. This run is in journal format 2.0") == 1
+    assert command("dump", "named", "--store", store).stdout
+    assert "format 2.0" in command("dump", "new", "--store", store, status=1).stderr
+
+
+def test_a_sidecars_card_is_written_once_and_lives_as_long_as_its_trainers(gcs, folder):
+    def upload(writer):
+        writer.add_row((Column("host/cpu"),), 0, 0.0, [1.0])
+        writer.flush()
+        if writer.card.writer not in shipments:
+            state = progress.Progress()
+            shipments[writer.card.writer] = Shipment(folder / "run", "k", writer.card, state)
+        sink.advance(shipments[writer.card.writer], hurry=True)
+
+    def age(own):
+        name = f"runs/run/{layout.card_path(own.writer)}"
+        gcs.objects[name] = gcs.objects[name]._replace(updated=time.time() - 121)
+        return name, gcs.objects[name]
+
+    sink, shipments = Mirror(store := open_store(STORE)), {}
+    trainer = JournalWriter(folder / "run", card(status="running"))
+    served = card(status="running", role="sidecar", serves=trainer.card.writer)
+    sidecar = JournalWriter(folder / "run", served)
+    upload(trainer)
+    upload(sidecar)
+    name, first = age(served)
+    tail = folder / "run" / layout.tail_path(served.writer)
+    whole = tail.read_bytes()
+    tail.write_bytes(whole + frames.encode(segment.NOTE, b"{}")[:-1])
+    sink.advance(shipments[served.writer], hurry=True)
+    assert gcs.objects[name] == first
+    assert store.read(f"run/{layout.tail_path(served.writer)}") == whole
+    assert [found.closed for found in store.cards()] == [False, False]
+    age(trainer.card)
+    assert [found.closed for found in store.cards()] == [True, True]
+    trainer.close()
+    sidecar.close()

@@ -11,12 +11,13 @@ import typer
 
 from tpuobs.cli import output
 from tpuobs.cli.options import DirFlag, JsonFlag, flag
-from tpuobs.model import parsing
+from tpuobs.model import parsing, spelling
 from tpuobs.model.parsing import setting
 from tpuobs.model.settings import default_dir, require_extras
 
 if TYPE_CHECKING:
     from tpuobs.sidecar.options import Options
+    from tpuobs.sidecar.sync import Outcome
 
 Text = str | None
 Several = list[str] | None
@@ -119,13 +120,29 @@ def sync(
     patience = parsing.parse("--timeout", parsing.positive_duration, timeout or 60)
     logging.getLogger("tpuobs").setLevel(logging.ERROR)
     with output.working("Sending"):
-        errors = send_everything(options, patience)
+        outcomes = send_everything(options, patience)
     if json:
-        output.print_json([{"destination": name, "error": why} for name, why in errors.items()])
-    elif not errors:
+        rows = [
+            {"destination": name, "error": outcome.error, "skipped_segments": outcome.skipped}
+            for name, outcome in outcomes.items()
+        ]
+        output.print_json(rows)
+    elif not outcomes:
         output.warn(f"No run in {options.dir} has a destination. Give --store or --export.")
-    for name, why in () if json else errors.items():
-        output.warn(f"{name} is up to date." if why is None else f"{name} is behind. {why}")
+    for name, outcome in () if json else outcomes.items():
+        output.warn(_describe(name, outcome))
     sys.stdout.flush()
-    if any(errors.values()):
+    if any(outcome.error for outcome in outcomes.values()):
         os._exit(1)  # a thread may still be waiting on that destination
+
+
+def _describe(name: str, outcome: Outcome) -> str:
+    if outcome.error:
+        return f"{name} is behind. {outcome.error}"
+    if not outcome.skipped:
+        return f"{name} is up to date."
+    gaps = (f"{spelling.plural(n, 'segment')} of {run}" for run, n in outcome.skipped.items())
+    return (
+        f"{name} has all that is still here, but lacks {', '.join(gaps)}. "
+        "They were freed once a store held them; copy them from there."
+    )

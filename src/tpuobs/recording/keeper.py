@@ -19,6 +19,20 @@ _FIRST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
 
 
+def _sync_command(settings: Settings, card: Card) -> str:
+    return shlex.join(["tpuobs", "sync", card.run, "--dir", str(settings.dir)])
+
+
+def explain_stdout(settings: Settings, card: Card) -> None:
+    """A sidecar that the run starts has no stdout that anyone reads."""
+    by_hand = settings.dir / layout.lock_path("precedence")
+    if settings.sidecar and "stdout" in card.export and not locks.is_locked(by_hand):
+        say(
+            "the stdout export is printed only by `tpuobs sidecar`, or by: "
+            + _sync_command(settings, card)
+        )
+
+
 class Keeper:
     def __init__(self, settings: Settings, card: Card, faults: Faults) -> None:
         self._settings = settings
@@ -26,7 +40,6 @@ class Keeper:
         self._faults = faults
         self._folder = settings.dir / card.run
         self._log = self._folder / layout.PRIVATE / "sidecar.log"
-        self._destinations = progress.destination_keys(settings.dir, card.store, card.export)
         self._next_start = 0.0
         self._failed_starts = 0
 
@@ -70,7 +83,7 @@ class Keeper:
 
     def wait_for_delivery(self, deadline: float) -> None:
         """The machine may be deleted as soon as the script ends, so delivery gets a moment."""
-        if self._destinations:
+        if self._unsent():
             self.keep_alive()
         has_sender = self._settings.sidecar or locks.is_locked(
             self._settings.dir / layout.lock_path("collector")
@@ -84,17 +97,19 @@ class Keeper:
 
     def _unsent(self) -> dict[str, progress.Progress]:
         writer = self._card.writer
-        keys = {*self._destinations, *progress.known_destinations(self._folder, writer)}
+        keys = set(progress.awaited(self._folder, self._card))
+        if "stdout" in self._card.export and not self._settings.sidecar:
+            keys.add("stdout")
         states = {key: progress.load(self._folder, key, writer) for key in sorted(keys)}
         return {key: state for key, state in states.items() if not state.done}
 
     def _describe(self, unsent: dict[str, progress.Progress], has_sender: bool) -> str:
         errors: dict[str, str | None] = {}
         for key, state in unsent.items():
-            is_store = key.startswith(("store-", "profiles-"))
-            name = (self._card.store or "the store") if is_store else key
+            sink = progress.sink_of(key)
+            name = (self._card.store or "the store") if sink in ("store", "profiles") else sink
             errors[name] = errors.get(name) or state.error
         parts = [f"{name} ({why.rstrip('.')})" if why else name for name, why in errors.items()]
-        command = shlex.join(["tpuobs", "sync", self._card.run, "--dir", str(self._settings.dir)])
+        command = _sync_command(self._settings, self._card)
         meanwhile = "The sidecar keeps trying; to send it yourself" if has_sender else "To send it"
         return f"not everything has reached {', '.join(parts)}. {meanwhile}: {command}"

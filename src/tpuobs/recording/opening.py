@@ -14,6 +14,7 @@ from tpuobs.model.settings import Settings, require_extras
 from tpuobs.recording import identity, launchers
 from tpuobs.recording.faults import Faults, say
 from tpuobs.recording.folder import open_journal
+from tpuobs.recording.keeper import explain_stdout
 from tpuobs.recording.marks import PhaseMark
 from tpuobs.recording.profile_block import ProfileBlock
 from tpuobs.recording.run import Run, open_runs
@@ -68,6 +69,7 @@ def run(
         opened.configure(config)
         mirrored = f", mirrored to {settings.store}" if settings.store else ""
         say(f"run {card.run} is in {settings.dir / card.run}{mirrored}")
+        explain_stdout(settings, card)
     return opened
 
 

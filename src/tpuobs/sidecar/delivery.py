@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import random
 import threading
 import time
+from collections.abc import Collection
 
 from tpuobs.journal import progress
-from tpuobs.journal.locks import Lock
-from tpuobs.model import layout
-from tpuobs.model.errors import DeliveryError, TpuobsError
+from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
+from tpuobs.sidecar import back_off
+from tpuobs.sidecar.back_off import Trouble
 from tpuobs.sidecar.destinations import Destination, destinations, make_sink
 from tpuobs.sidecar.options import Options
+from tpuobs.sidecar.shipments import Shipments
 from tpuobs.sidecar.sink_health import Health
 from tpuobs.sidecar.watcher import Runs
 from tpuobs.sinks.base import Shipment, Sink
@@ -22,27 +22,31 @@ from tpuobs.sinks.base import Shipment, Sink
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 1.0
-_LONGEST_BACK_OFF = 20.0
-_LASTING_ERROR_BACK_OFF = 60.0
-_HURRIED_BACK_OFF = 1.0
-# Each shipment holds up to a segment in memory.
-_MOST_SHIPMENTS = 64
+# A failing sender leaves its lock free for at least the first, and `sync` looks more often.
+_SHORTEST_PAUSE = 0.25
+_LOCK_POLL_SECONDS = 0.1
+_RECONNECT_SECONDS = 5.0
 
 
 class Route:
-    def __init__(self, destination: Destination, options: Options) -> None:
+    """With `recheck`, a store is asked whether it still has what it was once sent."""
+
+    def __init__(self, destination: Destination, options: Options, recheck: bool) -> None:
         self.destination = destination
-        self.error: DeliveryError | None = None
-        self.failures = 0  # in a row
         self.steps_taken = 0
         self.caught_up_at = 0.0  # when the last pass that left nothing waiting began
         self.hurry = False
         self.done: set[str] = set()
         self.cards: list[Card] = []
         self._options = options
+        self._recheck = recheck and destination.is_in_a_store
         self._sink: Sink | None = None
-        self._shipments: dict[str, Shipment] = {}
-        self._locks: dict[str, Lock] = {}
+        self._shipments = Shipments(options.dir, destination)
+        # By writer and whether it had closed, so that closing cuts a back-off short.
+        self._troubles: dict[tuple[str, bool], Trouble] = {}
+        self._connecting: Trouble | None = None
+        self._tending: Trouble | None = None
+        self._worked = False  # for some shipment, in this pass
         self._errors = 0
         self._behind_since: float | None = None
         self._wake = threading.Event()
@@ -50,11 +54,20 @@ class Route:
 
     def assign(self, cards: list[Card]) -> None:
         before, self.cards = self.cards, cards
-        if {(c.writer, c.closed) for c in cards} - {(c.writer, c.closed) for c in before}:
+        if set(map(_stage, cards)) - set(map(_stage, before)):
             self._wake.set()
 
     def wake(self) -> None:
         self._wake.set()
+
+    def error(self, card: Card) -> DeliveryError | None:
+        """Why our own last try at that writer failed."""
+        trouble = self._troubles.get(_stage(card))
+        return trouble.error if trouble else None
+
+    def is_refused(self, card: Card) -> bool:
+        error = self.error(card)
+        return error is not None and not error.passing
 
     @property
     def unsent(self) -> list[Card]:
@@ -74,108 +87,129 @@ class Route:
             self._wake.clear()
             began, hurry = time.monotonic(), self.hurry
             self._behind_since = self._behind_since or time.time()
-            try:
-                if self._pass(hurry):
-                    continue
-            except Exception as error:
-                self._wake.wait(self._back_off(_as_delivery_error(error)))
+            if self._pass(hurry):
                 continue
-            self._behind_since = None
-            if hurry:
-                self.caught_up_at = began
-            self._wake.wait(_IDLE_SECONDS)
+            if not self._troubles:
+                self._behind_since = None
+                self.caught_up_at = began if hurry else self.caught_up_at
+            self._wake.wait(self._pause(hurry))
+
+    def _pause(self, hurry: bool) -> float:
+        if hurry and self.unsent and not self._shipments.open:
+            return _LOCK_POLL_SECONDS
+        waits = [trouble.wait(hurry) for trouble in self._troubles.values()]
+        return max(_SHORTEST_PAUSE, min([_IDLE_SECONDS, *waits]))
 
     def _pass(self, hurry: bool) -> bool:
         """Gives every shipment a turn, so that one run's trouble holds up no other."""
-        shipments, more_to_open = self._open_shipments()
-        more, trouble = False, None
-        for shipment in shipments:
+        self.done &= {card.writer for card in self.cards}
+        cards, was_failing = self.unsent, bool(self._troubles)
+        more = self._worked = False
+        for card in cards:
+            trouble = self._troubles.get(_stage(card))
             try:
-                more |= self._advance(shipment, hurry)
+                if not (trouble and trouble.wait(hurry)):
+                    more |= self._turn(card, hurry)
             except Exception as error:
-                trouble = _as_delivery_error(error)
-                self._note_error(shipment, str(trouble))
-        if trouble:
-            raise trouble
-        if self.error:
+                trouble = self._troubles[_stage(card)] = self._failed(error, trouble)
+                self._shipments.note_error(card, str(trouble.error))
+                if not trouble.error.passing:  # it makes room for other runs
+                    self._shipments.open.pop(card.writer, None)
+        cards = [card for card in cards if card.writer not in self.done]
+        self._troubles = {s: self._troubles[s] for s in map(_stage, cards) if s in self._troubles}
+        failing = {writer for writer, _ in self._troubles}
+        self._shipments.keep({card.writer for card in cards}, failing)
+        if was_failing and not failing:
             log.info("%s: sending again", self.destination)
-        self.error, self.failures = None, 0
-        if self._sink and shipments and not hurry:
-            live_runs = list({s.card.run for s in shipments if not s.card.closed})
-            self._sink.tend(self._options.dir, live_runs)
-        return more or (more_to_open and any(s.state.done for s in shipments))
-
-    def _advance(self, shipment: Shipment, hurry: bool) -> bool:
-        self._sink = self._sink or make_sink(self.destination, self._options)
-        more = self._sink.advance(shipment, hurry)
-        self.steps_taken += more
-        if shipment.state.done or shipment.state.error:
-            shipment.state.error = None
-            shipment.save()
-        if shipment.state.done:
-            self.done.add(shipment.card.writer)
+        if self._worked and not hurry:
+            self._tend()
         return more
 
-    def _open_shipments(self) -> tuple[list[Shipment], bool]:
-        key, previous = self.destination.key, self._shipments
-        self.done &= {card.writer for card in self.cards}
-        self._shipments, ended, more = {}, 0, False
-        for card in self.unsent:
-            folder = self._options.dir / card.run
-            if card.closed and ended >= _MOST_SHIPMENTS and card.writer not in previous:
-                more = True
-            elif shipment := previous.get(card.writer):
-                shipment.card = card
-                self._shipments[card.writer] = shipment
-            elif progress.load(folder, key, card.writer).done:
-                self.done.add(card.writer)
-            elif self._lock(card.run):  # else another sidecar is sending this run
-                state = progress.load(folder, key, card.writer)
-                self._shipments[card.writer] = Shipment(folder, key, card, state)
-                self._shipments[card.writer].save()
-            ended += card.closed and card.writer in self._shipments
-        for run in set(self._locks) - {shipment.card.run for shipment in self._shipments.values()}:
-            self._locks.pop(run).release()
-        return list(self._shipments.values()), more
+    def _turn(self, card: Card, hurry: bool) -> bool:
+        shipment = self._shipments.held(card)
+        if shipment is None and not self._is_sent(card) and self._shipments.has_room_for(card):
+            shipment = self._shipments.take(card)
+        if shipment is None:
+            return False
+        more = self._advance(shipment, hurry)
+        self._troubles.pop(_stage(card), None)
+        self._worked = True
+        if shipment.state.done:
+            self.done.add(card.writer)
+            del self._shipments.open[card.writer]
+        return more or shipment.state.done  # another may be waiting for its place
 
-    def _lock(self, run: str) -> bool:
-        folder = self._options.dir / run
-        if run not in self._locks and folder.exists():
-            lock = Lock(folder / layout.lock_path(self.destination.key))
-            if lock.acquire():
-                self._locks[run] = lock
-        return run in self._locks
+    def _is_sent(self, card: Card) -> bool:
+        """By us in an earlier life, or by another sidecar."""
+        folder, key = self._options.dir / card.run, self.destination.key
+        state = progress.load(folder, key, card.writer)
+        if state.done and self._recheck:
+            state.done = self._connected().still_has(folder, card)
+            self.steps_taken += 1
+            if not state.done:
+                progress.save(folder, key, card.writer, self._shipments.beginning(card))
+        if state.done:
+            self.done.add(card.writer)
+        elif not state.error and card.writer in self._shipments.open:
+            self._troubles.pop(_stage(card), None)  # another sidecar has done better
+        return state.done
 
-    def _note_error(self, shipment: Shipment, message: str) -> None:
-        if shipment.state.error != message and shipment.folder.exists():
-            shipment.state.error = message
-            with contextlib.suppress(OSError):
-                shipment.save()
+    def _advance(self, shipment: Shipment, hurry: bool) -> bool:
+        state, asks = shipment.state, progress.asks(shipment.folder)
+        if state.sending is None:
+            shipment.answering = asks
+        more = self._connected().advance(shipment, hurry or asks != state.answered)
+        self.steps_taken += more
+        answered = state.answered if more else shipment.answering
+        if state.done or state.error or answered != state.answered:
+            state.error, state.answered = None, answered
+            shipment.save()
+        return more
 
-    def _back_off(self, error: DeliveryError) -> float:
-        if str(error) != str(self.error):
-            log.warning("%s: %s", self.destination, error)
-        self.error = error
-        self.failures += 1
+    def _connected(self) -> Sink:
+        """Looking for credentials is slow, so it is not done again for each of many runs."""
+        if self._sink is None:
+            last = self._connecting
+            if last and not last.error.passing and time.monotonic() < last.at + _RECONNECT_SECONDS:
+                raise last.error.with_traceback(None)
+            try:
+                self._sink = make_sink(self.destination, self._options)
+            except Exception as error:
+                self._connecting = back_off.after(error, last)
+                raise
+        return self._sink
+
+    def _tend(self) -> None:
+        if self._tending and self._tending.wait(hurry=False):
+            return
+        live_runs = {s.card.run for s in self._shipments.open.values() if not s.card.closed}
+        try:
+            self._connected().tend(self._options.dir, list(live_runs))
+            self._tending = None
+        except Exception as error:
+            self._tending = self._failed(error, self._tending)
+
+    def _failed(self, error: Exception, earlier: Trouble | None) -> Trouble:
+        trouble = back_off.after(error, earlier)
+        known = (t for t in (earlier, *self._troubles.values()) if t)
+        if not any(str(trouble.error) == str(other.error) for other in known):
+            log.warning("%s: %s", self.destination, trouble.error)
         self._errors += 1
-        pause = min(0.25 * 2 ** min(self.failures, 10), _LONGEST_BACK_OFF)
-        pause = pause if error.passing else _LASTING_ERROR_BACK_OFF
-        pause = max(pause * random.uniform(0.5, 1.0), min(error.retry_after, 300.0))
-        return min(pause, _HURRIED_BACK_OFF) if self.hurry else pause
+        return trouble
 
 
-def _as_delivery_error(error: Exception) -> DeliveryError:
-    if isinstance(error, DeliveryError):
-        return error
-    if isinstance(error, TpuobsError):
-        return DeliveryError(str(error), passing=False)
-    return DeliveryError(repr(error))
+def _stage(card: Card) -> tuple[str, bool]:
+    return card.writer, card.closed
 
 
 class Delivery:
-    def __init__(self, options: Options) -> None:
+    def __init__(
+        self, options: Options, *, leave: Collection[str] = (), recheck: bool = False
+    ) -> None:
+        """`leave` names the sinks that are for some other process to send to."""
         self.routes: dict[Destination, Route] = {}
         self._options = options
+        self._leave, self._recheck = leave, recheck
         self._known: dict[str, set[Destination]] = {}
 
     def update(self, runs: Runs) -> None:
@@ -186,10 +220,11 @@ class Delivery:
                 wanted = known.get(card.writer) or destinations(card, self._options)
                 self._known[card.writer] = wanted
                 for destination in wanted:
-                    assigned.setdefault(destination, []).append(card)
+                    if destination.sink not in self._leave:
+                        assigned.setdefault(destination, []).append(card)
         for destination, cards in assigned.items():
             if destination not in self.routes:
-                self.routes[destination] = Route(destination, self._options)
+                self.routes[destination] = Route(destination, self._options, self._recheck)
             self.routes[destination].assign(cards)
 
     def is_done(self) -> bool:
@@ -199,7 +234,7 @@ class Delivery:
         """Sends everything that has been written, at once, and cuts any back-off short."""
         for route in self.routes.values():
             if not route.hurry:
-                route.hurry, route.failures = True, 0
+                route.hurry = True
                 route.wake()
 
     def health(self) -> list[Health]:

@@ -23,9 +23,11 @@ class Destination(NamedTuple):
 
     @property
     def key(self) -> str:
-        if self.sink == "store":
-            return progress.store_key(self.target or "")
-        return progress.profiles_key(self.target or "") if self.sink == "profiles" else self.sink
+        return progress.key(self.sink, self.target)
+
+    @property
+    def is_in_a_store(self) -> bool:
+        return self.target is not None and self.sink != "cloud-logging"
 
     def __str__(self) -> str:
         return (self.target or "") if self.sink in ("store", "profiles") else self.sink
@@ -34,10 +36,16 @@ class Destination(NamedTuple):
 def destinations(card: Card, options: Options) -> set[Destination]:
     """Those in the sidecar's flags, and those in the run's own settings."""
     stores = [s for s in (card.store, options.store) if s and Path(s) != options.dir]
-    found = {Destination(sink, store) for store in stores for sink in ("store", "profiles")}
-    targets = {"cloud-logging": card.project or options.project, "tensorboard": [*stores, None][0]}
-    exports = {*card.export, *options.exports} - {"prometheus"}
-    return found | {Destination(name, targets.get(name)) for name in exports}
+    exports = {*card.export, *options.exports} - {"prometheus", "cloud-logging"}
+    found = {Destination(name) for name in exports}
+    # Traces go by themselves, so that a long upload holds up no heartbeat.
+    stored = {"store", "profiles"} | exports & {"tensorboard"}
+    found |= {Destination(sink, store) for store in stores for sink in stored}
+    if "cloud-logging" in card.export:
+        found.add(Destination("cloud-logging", card.project or options.project))
+    if "cloud-logging" in options.exports:
+        found.add(Destination("cloud-logging", options.project or card.project))
+    return found
 
 
 def make_sink(destination: Destination, options: Options) -> Sink:

@@ -29,7 +29,8 @@ class Sidecar:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._watcher = Watcher(options.dir)
-        self._delivery = Delivery(options)
+        # The stdout of a sidecar that a run started is its own log, which nobody reads.
+        self._delivery = Delivery(options, leave=["stdout"] if options.run else [])
         self._health = Publisher(options.dir)
         self._collecting: Collecting | None = None
         self._collector_lock = locks.Lock(options.dir / layout.lock_path("collector"))
@@ -131,7 +132,7 @@ class Sidecar:
         while time.monotonic() < deadline and (
             routes := [route for route in routes if route.unsent and route.caught_up_at < began]
         ):
-            if all(route.error and not route.error.passing for route in routes):
+            if all(route.is_refused(card) for route in routes for card in route.unsent):
                 break
             time.sleep(0.05)
         for route in routes:

@@ -3,51 +3,80 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
+from dataclasses import dataclass, field
 
 from tpuobs.journal import progress
 from tpuobs.model import spelling
+from tpuobs.model.errors import DeliveryError
+from tpuobs.model.records import Card
 from tpuobs.sidecar.delivery import Delivery, Route
 from tpuobs.sidecar.options import Options
-from tpuobs.sidecar.watcher import Watcher
+from tpuobs.sidecar.watcher import Runs, Watcher
 
 
-def _states(route: Route, options: Options) -> list[progress.Progress]:
+@dataclass
+class Outcome:
+    error: str | None = None  # why the destination is not up to date
+    skipped: Counter[str] = field(default_factory=Counter)  # by run: segments no longer here
+
+
+def _state(route: Route, card: Card, options: Options) -> progress.Progress:
     """From the disk, since another sidecar may be the one that is sending."""
-    key = route.destination.key
-    return [progress.load(options.dir / card.run, key, card.writer) for card in route.unsent]
+    return progress.load(options.dir / card.run, route.destination.key, card.writer)
 
 
-def send_everything(options: Options, patience: float) -> dict[str, str | None]:
-    """For each destination, None if it is up to date, or else why it is not."""
-    watcher, delivery = Watcher(options.dir), Delivery(options)
-    began = time.monotonic()
-    outcomes: dict[Route, str | None] = {}
+def _ask_for_live_runs(runs: Runs, options: Options, asked: dict[str, int]) -> None:
+    for run, cards in runs.items():
+        if run not in asked and options.run in (None, run) and not all(c.closed for c in cards):
+            try:
+                asked[run] = progress.ask(options.dir / run)
+            except OSError as error:
+                message = f"Cannot write in {options.dir / run}: {error.strerror}."
+                raise DeliveryError(message, passing=False) from None
+
+
+def _why(route: Route, cards: list[Card], states: list[progress.Progress]) -> str | None:
+    """Our own error first: another sidecar's may come from settings that have been mended."""
+    own = next(filter(None, map(route.error, cards)), None)
+    theirs = next((state.error for state in states if state.error), None)
+    return str(own) if own else theirs and f"Its sidecar says: {theirs}"
+
+
+def send_everything(options: Options, patience: float) -> dict[str, Outcome]:
+    """What became of each destination, by name."""
+    watcher, delivery = Watcher(options.dir), Delivery(options, recheck=True)
+    asked: dict[str, int] = {}
+    errors: dict[Route, str | None] = {}
     moved: dict[Route, tuple[object, float]] = {}
     while True:
-        delivery.update(watcher.refresh(options.run))
+        runs = watcher.refresh(options.run)
+        _ask_for_live_runs(runs, options, asked)
+        delivery.update(runs)
         delivery.hurry()
-        waiting = [route for route in delivery.routes.values() if route not in outcomes]
+        waiting = [route for route in delivery.routes.values() if route not in errors]
         if not waiting:
             break
         for route in waiting:
-            states = _states(route, options)
+            unsent = [(card, _state(route, card, options)) for card in route.unsent]
+            # A live run is never done; it is enough that all it had written has gone.
+            unsent = [(c, s) for c, s in unsent if c.closed or s.answered < asked[c.run]]
+            cards, states = [card for card, _ in unsent], [state for _, state in unsent]
             position = (route.steps_taken, [(state.cursor, state.done) for state in states])
             if route not in moved or moved[route][0] != position:
                 moved[route] = (position, time.monotonic())
-            # A live run is never done; it is enough that all it had written has gone.
-            live_or_done = all(
-                s.done or not c.closed for c, s in zip(route.unsent, states, strict=False)
-            )
-            error = next((state.error for state in states if state.error), None)
-            if live_or_done and route.caught_up_at > began and not error:
-                outcomes[route] = None
-            elif route.error and not route.error.passing:
-                outcomes[route] = str(route.error)
+            if all(map(route.is_refused, cards)):
+                errors[route] = _why(route, cards, states)
             elif time.monotonic() - moved[route][1] > patience:
                 silence = f"Nothing was sent for {spelling.duration(patience)}. Try again."
-                outcomes[route] = error or str(route.error or silence)
+                errors[route] = _why(route, cards, states) or silence
         time.sleep(0.1)
-    errors: dict[str, str | None] = {}
-    for route, why in sorted(outcomes.items(), key=lambda item: str(item[0].destination)):
-        errors[str(route.destination)] = errors.get(str(route.destination)) or why
-    return errors
+    outcomes: dict[str, Outcome] = {}
+    for route in sorted(errors, key=lambda route: str(route.destination)):
+        outcome = outcomes.setdefault(str(route.destination), Outcome())
+        outcome.error = outcome.error or errors[route]
+        skipped: Counter[str] = Counter()
+        for card in route.cards:
+            skipped[card.run] += _state(route, card, options).skipped
+        outcome.skipped |= skipped
+    return outcomes

@@ -25,6 +25,7 @@ class Shipment:
     card: Card
     state: progress.Progress
     due: float = 0.0
+    answering: int = 0  # the asks that came before the batch in flight
     scratch: dict[str, Any] = field(default_factory=dict)  # the sink's own
 
     def save(self) -> None:
@@ -37,6 +38,10 @@ class Sink(abc.ABC):
     @abc.abstractmethod
     def advance(self, shipment: Shipment, hurry: bool) -> bool:
         """Does a bounded amount of work. True if more is waiting. Raises DeliveryError."""
+
+    def still_has(self, folder: Path, card: Card) -> bool:
+        """False if what was once sent of this writer has been removed."""
+        return True
 
     def probe(self) -> None:  # noqa: B027
         """Raises DeliveryError if the destination would not take data. Leaves nothing there."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -98,10 +98,24 @@ def _is_per_step(column: Column) -> bool:
     return not is_reading and column.name not in _LEDGER
 
 
+def _minutes(batch: Batch) -> Callable[[float], float]:
+    """Splits a batch into spans of about a minute. It would lie across two of the clock's."""
+    times = [
+        table.cells[1 :: table.width]
+        for table in batch.tables.values()
+        if len(table) and any(column.name in _SUMMARISED for column in table.columns)
+    ]
+    first = min(map(min, times), default=0.0)
+    span = max(map(max, times), default=0.0) - first + 1
+    length = span / max(1, round(span / SUMMARY_SECONDS))
+    return lambda moment: (moment - first) // length
+
+
 def _groups(batch: Batch, detailed: bool) -> Iterator[tuple[str, _Group]]:
     steps: dict[float, _Group] = {}
     redone: list[_Group] = []
     minutes: dict[float, _Group] = {}
+    minute_of = _minutes(batch)
     for table_id, table in sorted(batch.tables.items()):
         own = [(at, encodable(str(column)), column) for at, column in enumerate(table.columns, 2)]
         each = [(at, name) for at, name, column in own if detailed and _is_per_step(column)]
@@ -109,7 +123,7 @@ def _groups(batch: Batch, detailed: bool) -> Iterator[tuple[str, _Group]]:
         averaged = [] if each else averaged
         first = batch.start.rows.get(table_id, 0)
         for position, row in enumerate(table.rows(), first) if each or averaged else ():
-            groups, key = (steps, row[0]) if each else (minutes, row[1] // SUMMARY_SECONDS)
+            groups, key = (steps, row[0]) if each else (minutes, minute_of(row[1]))
             group = groups.get(key)
             if group and each and any(name in group.values for _, name in each):
                 redone.append(group)  # logged twice for one step; both values are sent

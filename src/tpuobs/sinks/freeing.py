@@ -55,8 +55,7 @@ def _delivered_segments(folder: Path, key: str) -> Iterator[tuple[Path, str]]:
         for writer in cards.local_writers(run):
             if not (card := cards.read_card(run / layout.card_path(writer))):
                 continue
-            keys = {key, *progress.known_destinations(run, writer)}
-            keys.update(progress.destination_keys(folder, card.store, card.export))
+            keys = {key, *progress.awaited(run, card)}
             states = [progress.load(run, k, writer) for k in keys if not k.startswith("profiles-")]
             for number in range(min(state.cursor.segment for state in states)):
                 path = layout.sealed_path(writer, number)

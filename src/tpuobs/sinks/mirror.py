@@ -6,10 +6,11 @@ import os
 import time
 from pathlib import Path
 
-from tpuobs.journal import cards, progress
+from tpuobs.journal import cards, frames, progress
 from tpuobs.journal.follower import Cursor
 from tpuobs.model import layout
 from tpuobs.model.errors import DeliveryError
+from tpuobs.model.records import Card
 from tpuobs.sinks.base import Shipment, Sink
 from tpuobs.sinks.freeing import Freer
 from tpuobs.store.base import Store
@@ -29,6 +30,10 @@ def _read(path: Path) -> bytes | None:
         return None
 
 
+def _stored_card(card: Card) -> str:
+    return f"{card.run}/{layout.card_path(card.writer)}"
+
+
 class Mirror(Sink):
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -45,15 +50,18 @@ class Mirror(Sink):
         tail = _read(shipment.folder / layout.tail_path(card.writer))
         if self._send_sealed(shipment):
             return True
+        if tail and not card.closed:  # a frame that is still arriving would later read as torn
+            tail = tail[: frames.scan(tail).end]
         stored_tail = f"{card.run}/{layout.tail_path(card.writer)}"
         if tail and hash(tail) != scratch.get("tail"):
             self._store.write(stored_tail, tail)
             scratch["tail"] = hash(tail)
         elif tail is None and card.closed:
             self._store.delete(stored_tail)
-        # The card goes last, so that a run never reads as ended while data is missing. It goes
-        # even if unchanged: its age is the heartbeat.
-        self._store.write(f"{card.run}/{layout.card_path(card.writer)}", cards.encode_card(card))
+        # The card goes last, so that a run never reads as ended while data is missing. A
+        # trainer's goes even if unchanged: its age is the heartbeat.
+        if card.role == "trainer" or card.closed or news != scratch.get("news"):
+            self._store.write(_stored_card(card), cards.encode_card(card))
         scratch |= {"news": news, "soonest": time.monotonic() + _SOONEST_SECONDS}
         shipment.due = now + UPLOAD_SECONDS
         shipment.state.done = card.closed
@@ -76,13 +84,16 @@ class Mirror(Sink):
             shipment.save()
         return len(unsent) > _SEGMENTS_AT_A_TIME
 
+    def still_has(self, folder: Path, card: Card) -> bool:
+        return self._store.read(_stored_card(card)) is not None
+
     def probe(self) -> None:
         path = f".check-{os.urandom(4).hex()}"
         self._store.write(path, b"tpuobs check")
         self._store.delete(path)
 
     def tend(self, folder: Path, live_runs: list[str]) -> None:
-        self._freer.free_segments(folder, progress.store_key(self._store.location))
+        self._freer.free_segments(folder, progress.key("store", self._store.location))
         if time.monotonic() < self._next_request_poll:
             return
         self._next_request_poll = time.monotonic() + REQUEST_POLL_SECONDS

@@ -1,10 +1,11 @@
-"""Writes TensorBoard event files beside the profiles, and copies them to the run's store."""
+"""Writes TensorBoard event files beside the profiles, in the run's folder or in a store."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
+import shutil
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,6 +82,20 @@ class TensorBoard(StreamSink[Append | Upload]):
     def interval(self, card: Card) -> float:
         return 25.0 if self._store else 2.0
 
+    def advance(self, shipment: Shipment, hurry: bool) -> bool:
+        state = shipment.state
+        segment = state.cursor.segment
+        more = super().advance(shipment, hurry)
+        if state.done or state.cursor.segment > segment:
+            shutil.rmtree(_staging(shipment), ignore_errors=True)
+        return more
+
+    def still_has(self, folder: Path, card: Card) -> bool:
+        if self._store is None or card.role != "trainer":
+            return True
+        names = (entry.path.rpartition("/")[2] for entry in self._store.entries(card.run))
+        return any(name.startswith("events.") and card.writer in name for name in names)
+
     def encode(self, shipment: Shipment, batch: Batch) -> list[Append | Upload]:
         card = shipment.card
         if card.role != "trainer":
@@ -96,11 +111,16 @@ class TensorBoard(StreamSink[Append | Upload]):
 
     def send(self, request: Append | Upload) -> None:
         shipment = request.shipment
-        file = shipment.folder / request.path
+        file = (_staging(shipment) if self._store else shipment.folder) / request.path
         if isinstance(request, Append):
             _append(file, request.content, shipment.card)
         elif self._store:
             self._store.write(f"{shipment.card.run}/{request.path}", file.read_bytes())
+
+
+def _staging(shipment: Shipment) -> Path:
+    """Each store has its own cursor, and so its own copy of the file that is growing."""
+    return shipment.folder / layout.PRIVATE / f"{shipment.key}.{shipment.card.writer}"
 
 
 def _append(file: Path, content: bytes, card: Card) -> None:

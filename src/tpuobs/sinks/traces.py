@@ -8,9 +8,14 @@ from pathlib import Path
 from tpuobs.journal.progress import receipt_path
 from tpuobs.model import layout
 from tpuobs.model.errors import DeliveryError
+from tpuobs.model.records import Card
 from tpuobs.sinks.base import Shipment, Sink
 from tpuobs.sinks.freeing import Freer
 from tpuobs.store.base import Store
+
+
+def _traces(folder: Path) -> list[Path]:
+    return sorted((folder / layout.PROFILES).glob(f"*/*{layout.TRACE_SUFFIX}"))
 
 
 class Traces(Sink):
@@ -20,9 +25,9 @@ class Traces(Sink):
 
     def advance(self, shipment: Shipment, hurry: bool) -> bool:
         card = shipment.card
-        if card.captures == shipment.scratch.get("captures", 0) and not card.closed:
+        if card.captures == shipment.scratch.get("captures", 0) and not (hurry or card.closed):
             return False
-        for trace in sorted((shipment.folder / layout.PROFILES).glob(f"*/*{layout.TRACE_SUFFIX}")):
+        for trace in _traces(shipment.folder):
             receipt = receipt_path(self._store.location, trace)
             if not receipt.exists():
                 stored = self._upload(card.run, trace)
@@ -43,6 +48,16 @@ class Traces(Sink):
             if self._store.holds(path, trace) if rivals else self._store.add(path, trace):
                 return path
         raise DeliveryError(f"Every name for {trace.parent.name} is taken.", passing=False)
+
+    def still_has(self, folder: Path, card: Card) -> bool:
+        receipts = [receipt_path(self._store.location, trace) for trace in _traces(folder)]
+        if not (sent := {r: r.read_text() for r in receipts if r.exists()}):
+            return not receipts
+        stored = {entry.path for entry in self._store.entries(f"{card.run}/{layout.PROFILES}")}
+        for receipt, path in sent.items():
+            if path not in stored:
+                receipt.unlink(missing_ok=True)
+        return all(receipt.exists() for receipt in receipts)
 
     def tend(self, folder: Path, live_runs: list[str]) -> None:
         self._freer.free_traces(folder)

@@ -25,7 +25,10 @@ class Store(Protocol):
         """Every file under `folder`, at any depth."""
 
     def cards(self, run: str | None = None) -> list[Card]:
-        """The cards of one run or of all, with those of dead writers closed as lost."""
+        """The cards of one run or of all, with those of dead writers closed as lost.
+
+        A run in a newer format is refused if it is asked for, and otherwise left out.
+        """
 
     def read(self, path: str, version: str | None = None) -> bytes | None:
         """None if there is no such file. With a listed `version`, a cache may answer."""

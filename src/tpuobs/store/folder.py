@@ -8,6 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from tpuobs.journal import cards
@@ -15,6 +16,7 @@ from tpuobs.model import layout, limits
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.store.base import Entry
+from tpuobs.store.listing import Listing
 
 
 class FolderStore:
@@ -52,10 +54,13 @@ class FolderStore:
                 runs = os.listdir(self.root) if run is None else [run]
             except FileNotFoundError:
                 return []
-            found = (
-                self._card(run, w) for run in runs for w in cards.local_writers(self.root / run)
-            )
-            return [card for card in found if card]
+            listing = Listing(self.location, run)
+            found = [
+                listing.read(name, partial(self._card, name, writer))
+                for name in runs
+                for writer in cards.local_writers(self.root / name)
+            ]
+            return listing.settle(found)
 
     def _card(self, run: str, writer: str) -> Card | None:
         folder = self.root / run
@@ -63,7 +68,7 @@ class FolderStore:
         if card is None:
             return None
         card.run = run  # the folder may have been renamed
-        if not card.closed and not card.holds_lock:
+        if card.role != "sidecar" and not card.closed and not card.holds_lock:
             age = time.time() - (folder / layout.card_path(writer)).stat().st_mtime
             if age > limits.HEARTBEAT_SECONDS:
                 cards.close_as_lost(card)

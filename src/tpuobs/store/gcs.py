@@ -25,6 +25,7 @@ from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.store.base import Entry
 from tpuobs.store.cache import Cache
+from tpuobs.store.listing import Listing
 
 PARALLEL_REQUESTS = 32
 
@@ -117,8 +118,13 @@ class GcsStore:
         else:
             listed = self.entries(f"{run}/{layout.WRITERS}")
         listed = [entry for entry in listed if entry.path.split("/")[1:-1] == [layout.WRITERS]]
+        listing = Listing(self.location, run)
+
+        def read(entry: Entry) -> Card | None:
+            return listing.read(entry.path.partition("/")[0], lambda: self._card(entry))
+
         with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-            return [card for card in pool.map(self._card, listed) if card]
+            return listing.settle(list(pool.map(read, listed)))
 
     def _card(self, entry: Entry) -> Card | None:
         cached = self._cache.get(entry.path, entry.version)
@@ -130,7 +136,7 @@ class GcsStore:
         is_stale = time.time() - entry.modified > limits.HEARTBEAT_SECONDS
         if (card.closed or is_stale) and not cached:
             self._cache.put(entry.path, entry.version, content)
-        if is_stale:
+        if is_stale and card.role != "sidecar":
             cards.close_as_lost(card)
         return card
 
