@@ -88,3 +88,18 @@ def test_sigterm_still_gives_orbaxs_preemption_checkpoint_and_the_restart_is_att
     assert {(1, 0, "checkpoint"), (2, 0, "restore")} <= seen  # Orbax times its primary host
     for phase in ("checkpoint", "restore"):
         assert run.series("perf/phase_seconds", labels={"phase": phase}).values.sum() > 0
+
+
+def test_looking_for_a_preemption_notice_is_safe_while_jax_connects_and_shuts_down():
+    eager = """import threading
+    run = tpuobs.run(id="eager")
+    def keep_looking():
+        while session := run._session:
+            session._hooks.check_preemption()
+            time.sleep(0.001)
+    threading.Thread(target=keep_looking).start()
+    time.sleep(2 * (1 - rank))"""
+    body = "    time.sleep(0.2); jax.distributed.shutdown(); time.sleep(0.5); run.finish()"
+    for process in start_pair(body, before=eager):
+        finish(process)
+    assert tpuobs.load("eager").status == "finished"

@@ -1,9 +1,11 @@
+import contextlib
 import dataclasses
 import decimal
 import enum
 import math
 import sys
 import threading
+import time
 import types
 
 import jax
@@ -273,3 +275,36 @@ def test_importing_and_running_load_only_the_standard_library():
     """).stdout.split()
     bare = script("print(*sys.modules)").stdout.split()
     assert set(loaded) - set(bare) - sys.stdlib_module_names == set()
+
+
+@pytest.mark.parametrize("opening_step", [None, 0])
+@pytest.mark.parametrize("marks", [True, False])
+def test_a_log_before_a_resumed_loop_is_not_thousands_of_steps(opening_step, marks):
+    with tpuobs.run("resumed") as run:
+        run.log({"parameters": 1e9}, opening_step)
+        for step in (5000, 5001, 5002, 5003, 9000, 9001):
+            with run.step(step) if marks else contextlib.nullcontext():
+                time.sleep(0.03)
+                run.log({"loss": 1.0}, step)
+    assert min(values(run, "perf/step_time")) >= 0.03
+    assert sum(values(run, "perf/steps")) <= 7
+
+
+def test_steps_logged_in_bursts_give_no_absurd_step_time():
+    with tpuobs.run("bursts") as run:
+        for first in range(0, 20, 5):
+            time.sleep(0.25)
+            for step in range(first, first + 5):
+                run.log({"loss": 1.0}, step)
+    assert min(values(run, "perf/step_time")) > 0.02
+
+
+def test_values_whose_step_array_was_donated_are_kept_and_counted(device, capsys):
+    state = device.warmed_up()
+    with tpuobs.run("counted") as run:
+        for number in range(3):
+            state, step = device.step(state, 0.2, 0.0)
+            run.log({"loss": number}, step)
+            step.delete()
+    assert (steps(run, "loss"), values(run, "loss")) == ([0, 1, 2], [0, 1, 2])
+    assert "Steps are being counted" in capsys.readouterr().err

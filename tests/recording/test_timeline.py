@@ -28,13 +28,13 @@ class Loop:
         self.calls.span(phase, self.now, self.now + seconds, THREAD)
         self.now += seconds
 
-    def log(self, step, arrays=True):
+    def log(self, step, arrays=True, has_loss=False):
         pending = None
         if arrays:
             pending = Pending()
             pending.logged_at, pending.ready_at = self.now, max(self.now, self.ends[-1])
             pending.watched, pending.read = self.ends[-1] > self.now, True
-        self.calls.logged(step, self.now, THREAD, pending)
+        self.calls.logged(step, self.now, THREAD, pending, has_loss)
 
     def run(self, marks=True, before=None, inside=None, after=None, body=None, steps=range(STEPS)):
         for step in steps:
@@ -90,7 +90,7 @@ def evaluation(how):
 
 def log_float(loop, step):
     loop.wait()
-    loop.log(step, arrays=False)
+    loop.log(step, arrays=False, has_loss=True)
 
 
 def log_ready_array(loop, step):
@@ -153,6 +153,19 @@ SHAPES = {
         {"data": 5.05},
     ),
     "ready arrays": ({"body": log_ready_array, "before": loader(0.05)}, 0.15, {"data": 5.05}),
+    "a rate, then the loader": (
+        {
+            "inside": lambda loop, step: (loop.log(step, False), loop.work("data", 0.05)),
+            "body": log_float,
+        },
+        0.15,
+        {"data": 5.05},
+    ),
+    "a stray array, then floats": (
+        {"before": lambda loop, step: step or loop.log(0), "body": log_float},
+        STEP,
+        {},
+    ),
     "save inside the block": ({"body": float_then_save}, STEP, {"checkpoint": 11.0}),
 }
 
@@ -214,3 +227,15 @@ def test_arrays_logged_one_step_late_time_their_own_step():
 def test_phases_on_other_threads_do_not_count():
     loop = Loop().run(body=log_float, before=lambda loop, step: loop.calls.span("eval", 0, 99, 2))
     assert loop.total("eval") == 0
+
+
+def test_an_eval_merged_into_the_steps_own_log_is_not_step_time():
+    def evaluate_then_log(loop, step):
+        if step % 10 == 5:
+            loop.work("eval", 1e-6)
+            loop.dispatch(1.0)
+        loop.log(step)
+
+    loop = Loop().run(body=evaluate_then_log)
+    assert max(loop.step_times) == pytest.approx(STEP, rel=1e-3)
+    assert loop.total("eval") == pytest.approx(10.0, abs=1e-2)

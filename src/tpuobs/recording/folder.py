@@ -12,7 +12,7 @@ from tpuobs.model.settings import Settings
 from tpuobs.recording.faults import Faults
 
 
-def _is_on_gcsfuse(folder: Path) -> bool:
+def is_on_gcsfuse(folder: Path) -> bool:
     try:
         mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
     except (OSError, ValueError):
@@ -23,7 +23,7 @@ def _is_on_gcsfuse(folder: Path) -> bool:
 
 def open_journal(settings: Settings, card: Card, faults: Faults) -> JournalWriter | None:
     """A full or read-only disk is not a wrong setting, and must not stop training."""
-    if _is_on_gcsfuse(settings.dir):
+    if is_on_gcsfuse(settings.dir):
         raise SettingError(
             f"dir={str(settings.dir)!r} is a gcsfuse mount, which has no locks and shows a file "
             "only once it is closed. Leave dir on a local disk, and pass the bucket as store."

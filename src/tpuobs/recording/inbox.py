@@ -19,7 +19,8 @@ PHASE_LEAVE = 4  # name, time, thread
 SPAN = 5  # name, start, end, thread
 NOTE = 6  # note
 READINGS = 7  # values by column, time
-FLUSH = 8  # an Event to set once all before it is written
+RENUMBER = 8  # nothing: the steps so far were not the loop's
+FLUSH = 9  # an Event to set once all before it is written
 
 ITEM_BYTES = 256
 VALUE_BYTES = 48

@@ -87,10 +87,17 @@ class JaxHooks:
             stages.clear()
             details = {"function": name, "seconds": total, "cache_hit": cache_hit}
             self._session.event("compile", details)
+            self._session.self_check.compiled(name)
 
     def check_preemption(self) -> None:
         """Reads the notice that JAX's own SIGTERM handler leaves. We install no handler."""
-        if (state := devices.distributed_state()) and self._session.card.status == "running":
+        state = devices.distributed_state()
+        # JAX aborts the process if its client is used before it has connected. This manager
+        # exists only from then until a shutdown begins.
+        if (
+            getattr(state, "preemption_sync_manager", None)
+            and self._session.card.status == "running"
+        ):
             try:
                 state.client.key_value_try_get("RECEIVED_PREEMPTION_NOTICE")
             except Exception:  # there is no notice, or the client is shutting down

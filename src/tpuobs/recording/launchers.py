@@ -22,6 +22,7 @@ class Launch:
     rank: int | None = None
     world_size: int | None = None
     several_hosts: bool = False
+    hosts: tuple[str, ...] = ()  # this slice's, in order of worker id
     slice: str | None = None
     worker: str | None = None
     chip: str | None = None
@@ -56,6 +57,9 @@ def _from_ray() -> Variables:
     for variable, label in (("TPU_NAME", "slice-name"), ("TPU_WORKER_ID", "worker-id")):
         if value := labels.get(f"ray.io/tpu-{label}"):
             found[variable] = value
+    if "," not in os.environ.get("TPU_VISIBLE_CHIPS", ","):  # a process a chip
+        own = [node for node in ray.nodes() if node["NodeID"] == context.get_node_id()]
+        found["chips per host"] = str(int(own[0]["Resources"].get("TPU", 1)))
     # These two modules are loaded in a Tune trial and in a Train worker. The public
     # `get_context()` calls would warn or raise anywhere else.
     tune = sys.modules.get("ray.train._internal.session")
@@ -95,6 +99,8 @@ def _kubernetes_job(variables: Variables) -> str | None:
 
 
 def _key(variables: Variables) -> str | None:
+    if "TPUOBS_LAUNCH_KEY" in variables:  # from the driver of `tpuobs.ray.launch`
+        return variables["TPUOBS_LAUNCH_KEY"]
     candidates = {
         "tune": _first(variables, "tune trial"),
         "jobset": _first(variables, "JOBSET_UID", "JOBSET_NAME"),
@@ -133,7 +139,11 @@ def detect() -> Launch:
     size = size or _number(variables, "SLURM_STEP_NUM_TASKS")
     host_rank, hosts = _tpu_position(variables)
     chip = _first(variables, "TPU_VISIBLE_CHIPS")
+    if (per_host := _number(variables, "chips per host")) and chip and chip.isdecimal():
+        host_rank, hosts = (host_rank or 0) * per_host + int(chip), None
+    named = variables.get("TPU_WORKER_HOSTNAMES", "").split(",")
     launch = Launch(
+        hosts=tuple(name.strip().rpartition(":")[2] for name in named if name),
         key=_key(variables),
         restart=_first(
             variables,

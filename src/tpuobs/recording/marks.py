@@ -25,7 +25,9 @@ class StepMark:
     def __enter__(self) -> None:
         session, step = self._session, self._step
         numbering = session.numbering
-        numbering.step, numbering.marked = step, True
+        if not numbering.marked:
+            numbering.begin_marks()
+        numbering.step = step
         if session.windows.watching:
             session.windows.entering(step)
         session.put((STEP_ENTER, ITEM_BYTES, step, monotonic(), get_ident()))

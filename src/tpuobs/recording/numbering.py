@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from tpuobs.model import limits
@@ -14,18 +15,28 @@ _MOST_CALLS = 100_000
 
 
 class Numbering:
-    def __init__(self, faults: Faults) -> None:
+    def __init__(self, faults: Faults, on_renumber: Callable[[], object]) -> None:
         self.step: int | None = None  # the latest
         self.stride = 1  # between the last two steps that were logged
         self.marked = False  # `run.step` is in use
-        self.counted = False  # the first step's number was ours, not the user's
+        self.counted = False  # the numbers so far are ours, not the user's
         self._faults = faults
+        self._on_renumber = on_renumber
         self._first_call: tuple[tuple[Any, ...], Labels] = ((), ())
         self._later_keys: set[tuple[Any, Labels]] = set()
 
-    def given(self, step: int, keys: tuple[Any, ...], labels: Labels) -> None:
+    def begin_marks(self) -> None:
+        if self.step is not None:
+            self._on_renumber()
+        self.marked, self.counted = True, False
+
+    def given(self, step: int, keys: tuple[Any, ...], labels: Labels, ours: bool = False) -> None:
         if self.marked:
             return
+        if self.counted and not ours:
+            self.counted = False
+            if self.step == 0:
+                self._on_renumber()
         if step != self.step:
             if self.step is not None and step > self.step:
                 self.stride = step - self.step
@@ -43,7 +54,7 @@ class Numbering:
             (keys, labels) == self._first_call or self._repeats(keys, labels)
         ):
             step += 1
-        self.given(step, keys, labels)
+        self.given(step, keys, labels, ours=True)
         return step
 
     def _repeats(self, keys: tuple[Any, ...], labels: Labels) -> bool:

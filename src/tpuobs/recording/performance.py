@@ -27,6 +27,12 @@ def _columns(names: tuple[str, ...], phases: tuple[str, ...]) -> Columns:
     return (*map(Column, names), *by_phase)
 
 
+def _is_a_jump(interval: Interval, stride: int, step_time: float) -> bool:
+    if interval.steps <= 4 * stride:
+        return False
+    return interval.seconds - interval.interruptions < 0.25 * step_time * interval.steps
+
+
 class Performance:
     def __init__(
         self,
@@ -38,7 +44,6 @@ class Performance:
     ) -> None:
         self.amounts: dict[str, dict[int, float]] = {"tokens": {}, "examples": {}}
         self.sees_data = False
-        self.on_timed: Callable[[Interval], None] = lambda window: None
         self._settings = settings
         self._journal = journal
         self._faults = faults
@@ -46,6 +51,8 @@ class Performance:
         self._devices = devices
         self._window: Interval | None = None
         self._starting = True
+        self._stride: int | None = None  # the steps in the interval before
+        self._first_leap: Interval | None = None
 
     def note_amount(self, name: str, step: int, amount: float) -> None:
         logged = self.amounts[name]
@@ -54,6 +61,28 @@ class Performance:
         logged[step] = amount
 
     def add(self, interval: Interval) -> None:
+        """A step number that leaps, as on a resume, does not mean that those steps were run."""
+        if leap := self._first_leap:  # it can be judged only by the interval after it
+            self._first_leap = None
+            if interval.timed and _is_a_jump(
+                leap, interval.steps, interval.seconds / interval.steps
+            ):
+                leap.timed, leap.steps = False, interval.steps
+            self._add(leap)
+        if interval.timed:
+            if self._stride is None and interval.steps > 1:
+                self._first_leap, self._stride = interval, interval.steps
+                return
+            if self._stride and _is_a_jump(interval, self._stride, self._usual):
+                interval.timed, interval.steps = False, self._stride
+            self._stride = interval.steps
+        self._add(interval)
+
+    @property
+    def _usual(self) -> float:
+        return float(self._journal.card.latest.get(catalogue.STEP_TIME, 0.0))
+
+    def _add(self, interval: Interval) -> None:
         if not interval.timed:
             self.flush()
             self._write(interval)
@@ -67,11 +96,17 @@ class Performance:
             window.absorb(interval)
         stepping = window.seconds - window.interruptions if window.exposed else window.seconds
         if stepping >= _WINDOW or stepping >= _SHORT_STEP * window.steps:
-            self.flush()
+            self._window = None
+            self._write(window)
 
     def flush(self) -> None:
+        if leap := self._first_leap:
+            self._first_leap = None
+            self._add(leap)
         window, self._window = self._window, None
         if window:
+            # The end of a burst of logs for steps that had all finished.
+            window.timed = window.seconds > 0.25 * self._usual * window.steps
             self._write(window)
 
     def _amount(self, name: str, per_step: float | None, interval: Interval) -> float | None:
@@ -103,7 +138,6 @@ class Performance:
             card.seconds[phase] = card.seconds.get(phase, 0.0) + spent
         if catalogue.STEP_TIME in values:
             card.latest |= {name: values[name] for name in _HEADLINE if name in values}
-            self.on_timed(window)
 
     def _rates(self, window: Interval) -> dict[str, float]:
         stepping = window.seconds - window.interruptions

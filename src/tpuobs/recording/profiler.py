@@ -41,6 +41,7 @@ class Capture:
 class Profiler:
     def __init__(self, session: Session) -> None:
         self.active: Capture | None = None
+        self.at_an_edge = False
         self._session = session
         self._turn = threading.RLock()
         self._names: Counter[str] = Counter()
@@ -134,10 +135,11 @@ class Profiler:
 
     @contextlib.contextmanager
     def _edge(self) -> Iterator[None]:
-        began = time.monotonic()
+        began, self.at_an_edge = time.monotonic(), True
         try:
             yield
         finally:
+            self.at_an_edge = False
             self._session.span("profile", time.monotonic() - began)
 
     def _device_seconds(self) -> float:

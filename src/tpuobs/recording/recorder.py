@@ -42,6 +42,7 @@ class Recorder:
         self.sequencer = Sequencer(self.timeline, threading.get_ident())
         self.scribe = Scribe(settings, journal, faults, self.performance)
         self.disk = DiskGuard(settings, journal, faults)
+        self.compiling = False  # the watchdog's to set
         self._journal = journal
         self._card = journal.card
         self._faults = faults
@@ -121,9 +122,10 @@ class Recorder:
                 return 0
             if step > self._highest_step:
                 self._saw_step(step)
-            if keys:
-                self.scribe.write(keys, numbers, labels, step, at + self._wall_offset)
-            sequencer.logged(step, at, thread, pending)
+            has_loss = bool(keys) and self.scribe.write(
+                keys, numbers, labels, step, at + self._wall_offset
+            )
+            sequencer.logged(step, at, thread, pending, has_loss)
             if pending is not None:
                 self._unread.append(Unread(pending, step, labels, cost))
                 return 0
@@ -146,6 +148,9 @@ class Recorder:
         elif kind == kinds.READINGS:
             step = records.NO_STEP if self._card.last_step is None else self._card.last_step
             self._journal.add_row(tuple(item[2]), step, item[3], item[2].values())
+        elif kind == kinds.RENUMBER:
+            self._card.first_step, self._highest_step = None, -math.inf
+            sequencer.then(self.timeline.renumber)
         elif kind == kinds.FLUSH:
             self._flushes_asked += 1
             sequencer.then(self._reach_flush, item[2])
@@ -171,7 +176,7 @@ class Recorder:
         try:
             steps = self.scribe.write_arrays(ready, self._wall_offset)
             for unread, step in zip(ready, steps, strict=True):
-                if type(unread.step) is not int and step is not None:
+                if type(unread.step) is not int:
                     self.sequencer.resolved_steps[unread.pending] = step
                     self._saw_step(step)
         finally:
@@ -210,7 +215,7 @@ class Recorder:
     def _update_card(self) -> None:
         card = self._card
         card.seen = time.monotonic() + self._wall_offset
-        card.phase = self.sequencer.open_phase
+        card.phase = "compile" if self.compiling else self.sequencer.open_phase
         card.dropped = dict(self._faults.dropped)
         if self.timeline.completed:
             card.last_step, completed_at = self.timeline.completed

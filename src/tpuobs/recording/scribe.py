@@ -44,6 +44,8 @@ class Scribe:
         self, settings: Settings, journal: JournalWriter, faults: Faults, performance: Performance
     ) -> None:
         self.latest_loss: float | None = None
+        self.non_finite_losses = 0
+        self._last_array_step = -1
         self._settings = settings
         self._journal = journal
         self._faults = faults
@@ -67,7 +69,8 @@ class Scribe:
 
     def write(
         self, keys: tuple[Any, ...], numbers: Sequence[float], labels: Labels, step: int, at: float
-    ) -> None:
+    ) -> bool:
+        """True if the loss is among them."""
         plan = self._plans.get((keys, labels))
         if plan is None:
             plan = self._plans[keys, labels] = self._plan(keys, labels)
@@ -78,7 +81,7 @@ class Scribe:
                 self._faults.drop(reason, message, key=key)
             numbers = [numbers[position] for position in kept]
             if not numbers:
-                return
+                return False
         cells = self._cells.get(id(plan))
         if cells is None:
             cells = self._cells[id(plan)] = self._journal.cells(columns)
@@ -90,9 +93,12 @@ class Scribe:
         for name, position in amounts:
             self._performance.note_amount(name, step, numbers[position])
         if loss is not None:
-            self.latest_loss = float(numbers[loss])
+            self.latest_loss = latest = float(numbers[loss])
+            if latest - latest:  # NaN, for NaN and the infinities alike
+                self.non_finite_losses += 1
+        return loss is not None
 
-    def write_arrays(self, batch: list[Unread], wall_offset: float) -> list[int | None]:
+    def write_arrays(self, batch: list[Unread], wall_offset: float) -> list[int]:
         """Reads ready arrays in one transfer. Returns the step of each call."""
         arrays = [array for unread in batch for array in unread.pending.arrays]
         try:
@@ -110,9 +116,11 @@ class Scribe:
                     continue
                 keys += [key] if value.size == 1 else values.element_keys(key, value.size)
                 numbers += value.ravel().tolist()
+            # Arrays that failed become ready too, but no step completed.
+            pending.timed &= len(keys) > len(unread.keys) or not pending.keys
             if not isinstance(step, int):
-                step = self._step_from(next(fetched), len(numbers))
-            if keys and step is not None:
+                step = self._step_from(next(fetched))
+            if keys:
                 at = (pending.ready_at or pending.logged_at) + wall_offset
                 self.write(tuple(keys), numbers, unread.labels, step, at)
             steps.append(step)
@@ -125,11 +133,16 @@ class Scribe:
         except Exception as error:
             return values.why_unreadable(array, error)
 
-    def _step_from(self, value: Any, count: int) -> int | None:
-        if not isinstance(value, str):
-            return int(value.item())
-        self._faults.drop("bad_step", f"values were not logged: their step {value}.", count)
-        return None
+    def _step_from(self, value: Any) -> int:
+        if isinstance(value, str):
+            message = (
+                f"a step given to log() {value}, or pass a Python int. Steps are being counted."
+            )
+            self._faults.warn("unread_step", message)
+        self._last_array_step = (
+            self._last_array_step + 1 if isinstance(value, str) else int(value.item())
+        )
+        return self._last_array_step
 
     def _plan(self, keys: tuple[Any, ...], labels: Labels) -> _Plan:
         positions: dict[Column, int] = {}

@@ -21,6 +21,8 @@ class Sequencer:
     def __init__(self, timeline: Timeline, thread: int) -> None:
         self.stepping_thread = thread
         self.sees_data = False
+        self.phases_ended = 0  # other than data
+        self.awaited_phase: str | None = None  # whose arrays the device is working on
         self.resolved_steps: dict[Pending, int | None] = {}
         self._timeline = timeline
         self._marks_steps = False
@@ -50,10 +52,12 @@ class Sequencer:
             pending, call, arguments = backlog[0]
             unready = pending is not None and not pending.read
             if unready and not everything and len(backlog) < _LONGEST_BACKLOG:
+                self.awaited_phase = arguments[-1]
                 return
             backlog.popleft()
             if not unready:
                 call(*arguments)
+        self.awaited_phase = None
 
     def enter_step(self, step: int, at: float, thread: int) -> None:
         self.stepping_thread, self._marks_steps = thread, True
@@ -82,12 +86,21 @@ class Sequencer:
         if thread != self.stepping_thread:
             return
         if name == "data":
-            if self.open_phase is not None:  # such as an eval's own loader
+            if self.open_phase in ("eval", "checkpoint", "restore"):  # such as an eval's own loader
                 return
             self.sees_data = True
+        else:
+            self.phases_ended += 1
         self.then(self._timeline.span, self._category(name), start, end)
 
-    def logged(self, step: int | None, at: float, thread: int, pending: Pending | None) -> None:
+    def logged(
+        self,
+        step: int | None,
+        at: float,
+        thread: int,
+        pending: Pending | None,
+        has_loss: bool = False,
+    ) -> None:
         """`step` is None if it is itself one of the pending arrays."""
         marks = self._open.get(thread)
         phase = marks[-1][0] if marks else None
@@ -100,7 +113,7 @@ class Sequencer:
         if pending is not None:
             self._backlog.append((pending, self._arrays_ready, (pending, step, phase)))
         elif phase is None and step is not None:
-            self.then(self._timeline.numbers, step, at)
+            self.then(self._timeline.numbers, step, at, has_loss)
 
     def _arrays_ready(self, pending: Pending, step: int | None, phase: str | None) -> None:
         if step is None:
@@ -108,6 +121,7 @@ class Sequencer:
         if pending.ready_at is None or not pending.timed:
             return
         if phase is not None:
+            self.phases_ended += 1
             self._timeline.span(self._category(phase), pending.logged_at, pending.ready_at)
         elif step is not None:
             self._timeline.arrays(step, pending.logged_at, pending.ready_at, pending.watched)

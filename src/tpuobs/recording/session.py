@@ -27,8 +27,13 @@ from tpuobs.recording.on_demand import OnDemand
 from tpuobs.recording.plain import to_plain
 from tpuobs.recording.profiler import Profiler
 from tpuobs.recording.recorder import Recorder
+from tpuobs.recording.self_check import SelfCheck
 from tpuobs.recording.usage import ProcessUsage
+from tpuobs.recording.watchdog import Watchdog
 from tpuobs.recording.windows import Windows
+
+# Integrations add readings of their own here. Each is told whether the run is closing.
+SOURCES: list[Callable[[Session, bool], None]] = []
 
 
 class Session:
@@ -45,8 +50,8 @@ class Session:
         self.folder = settings.dir / self.card.run
         # Every time is the opening time plus monotonic time, so a clock that jumps changes none.
         self.wall_offset = time.time() - time.monotonic()
-        self.resumed = False
-        self.numbering = Numbering(faults)
+        self.resumed = self._steps_checked = False
+        self.numbering = Numbering(faults, lambda: self.put((inbox.RENUMBER, 0)))
         self.clock = DeviceClock()
         self.recorder = Recorder(
             settings, journal, faults, self.wall_offset, self._find_devices, self._on_first_step
@@ -54,6 +59,7 @@ class Session:
         self.put = self.recorder.inbox.put
         self.profiler = Profiler(self)
         self.windows = Windows(self)
+        self.self_check = SelfCheck(self)
         self._devices: devices.Devices | None = None
         self._shares_id = identity.shares_its_id(settings, launch)
         self._usage = ProcessUsage()
@@ -64,14 +70,18 @@ class Session:
             Chore("start the sidecar", 1.0, self._keeper.keep_alive),
             Chore("describe the environment", math.inf, self._describe_environment),
             Chore("look for capture requests", 0.5, OnDemand(self).look),
+            Chore("watch for a hang", 0.5, Watchdog(self).look),
+            Chore("look for faults", 1.0, self.self_check.look),
+            Chore("check the step numbers", 1.0, self._warn_if_steps_restart),
             Chore("listen to JAX", 0.5, self._hooks.attach),
             Chore("measure the journal folder", 1.0, self.recorder.disk.measure),
             Chore("read this process's CPU and memory", 10.0, self._sample_usage),
         ]
-        # These call into JAX's runtime, which may be stuck when the others matter most.
+        # These call into JAX's or Ray's runtime, which may be stuck when the others matter most.
         asking_jax = [
             Chore("look for a preemption notice", 1.0, self._hooks.check_preemption),
             Chore("read device memory", 10.0, self._hooks.sample_memory),
+            Chore("take an integration's readings", 2.0, self._ask_sources),
         ]
         self._chores = [Chores("monitor", faults, own), Chores("jax", faults, asking_jax)]
 
@@ -118,6 +128,10 @@ class Session:
     def _describe_environment(self) -> None:
         self.note("environment", environment.describe())
 
+    def _ask_sources(self, closing: bool = False) -> None:
+        for source in SOURCES:
+            source(self, closing)
+
     def _sample_usage(self) -> None:
         if readings := self._usage.sample():
             self.readings(readings, time.monotonic())
@@ -133,6 +147,7 @@ class Session:
             self.note("environment", facts)
             if self.launch.expects_tpu and found.backend not in ("tpu", "proxy"):
                 self.event("wrong_backend", {"backend": found.backend}, "error")
+                self.self_check.set("wrong_backend", True)
                 message = (
                     f"this is a TPU host, but JAX is running on {found.backend}. "
                     "`tpuobs check` shows whether another process holds the chips."
@@ -149,7 +164,13 @@ class Session:
                 "Pass id=, or open the run after jax.distributed.initialize()."
             )
             self.faults.warn("separate_runs", message)
-        if self.numbering.counted and (self.resumed or self._follows_an_attempt()):
+
+    def _warn_if_steps_restart(self, closing: bool = False) -> None:
+        # One call with no step may be only a note before the loop.
+        if not (self.numbering.counted and (closing or self.numbering.step)) or self._steps_checked:
+            return
+        self._steps_checked = True
+        if self.resumed or self._follows_an_attempt():
             message = (
                 "this run was resumed but gives no step numbers, so its steps start at 0 again. "
                 "Pass step= to log(), or use run.step(n)."
@@ -178,6 +199,10 @@ class Session:
         with self.faults.contained("finish the profile"):
             self.windows.close()
             self.profiler.close(until(0.6))
+        if SOURCES and until(0.5) > 1:
+            with self.faults.contained("take an integration's last readings"):
+                self._ask_sources(closing=True)
+        self._warn_if_steps_restart(closing=True)
         self._log_events.stop()
         self._hooks.detach()
         try:

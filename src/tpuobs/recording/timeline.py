@@ -28,6 +28,7 @@ class _Completing:
     watched: bool = False  # its arrays were seen unfinished
     logged: bool = False
     interrupted_by: str | None = None  # a phase that came after it
+    follows: str | None = None  # a phase whose own device work its arrays may be waiting for
 
 
 class Timeline:
@@ -44,12 +45,21 @@ class Timeline:
         self._open_step: int | None = None
         self._spans: list[Span] = []
         self._phase_end = -math.inf
+        self._phase_just_ended: str | None = None
         self._unmarked_batches: list[Span] = []
         self._data: list[tuple[float, float]] = []  # end and length of each wait
         self._typical: float | None = None  # productive seconds a step, lately
         self._lower_steps: list[int] = []
 
+    def renumber(self) -> None:
+        """What was logged before the loop began, such as a parameter count, was no step."""
+        if self._last_step is not None:
+            self.settle()
+        self._completing = self._last_step = self._first_step = self.completed = None
+        self.on_device = self._trusted = False
+
     def enter(self, step: int, at: float) -> None:
+        self._phase_just_ended = None
         if self._completing and step > self._completing.step:
             self.settle()
         highest = self._completing.step if self._completing else self._last_step
@@ -73,34 +83,41 @@ class Timeline:
         self._phase_end = max(self._phase_end, end)
         if phase == "data":
             self._data.append((end, end - start))
-        if completing and completing.logged and step in (None, completing.step):
-            completing.interrupted_by = phase
-        elif step in self._dispatches and phase in ("data", "compile"):
+        is_preparation = phase in ("data", "compile")
+        if not is_preparation:
+            self._phase_just_ended = phase
+        if step in self._dispatches and is_preparation:
             self._dispatches[step] = max(self._dispatches[step], end)
+        elif completing and completing.logged and step in (None, completing.step):
+            completing.interrupted_by = phase
         if phase == "data" and not self._dispatches:
             self._unmarked_batches.append(span)
         if len(self._spans) > 2 * _MOST_UNTIMED:
             self.account_until(end)
 
-    def numbers(self, step: int, at: float) -> None:
-        """Plain numbers were logged."""
-        if not self.on_device:
+    def numbers(self, step: int, at: float, has_loss: bool) -> None:
+        """Plain numbers were logged. If the loss is one, the host has waited for the device."""
+        if has_loss or not self.on_device:
             self._advance(step, at, logged=True)
         elif self._is_new(step) and self._completing and step > self._completing.step:
             self.settle()
 
     def arrays(self, step: int, logged_at: float, ready_at: float, watched: bool) -> None:
-        if not self.on_device:
-            self._switch_to_device(step)
         completing = self._completing
         if completing and completing.step == step and completing.interrupted_by:
             # Such as an eval's result, logged just after its block.
             if watched:
                 self.span(completing.interrupted_by, logged_at, ready_at)
             return
+        # Arrays that were ready before these were logged, such as a rate, were not the step.
+        begins_the_step = not completing or completing.step != step or completing.done <= logged_at
+        if not self.on_device:
+            self._switch_to_device(step)
         completing = self._advance(step, ready_at, logged=True)
-        if completing and watched and not completing.watched:
+        follows, self._phase_just_ended = self._phase_just_ended, None
+        if completing and watched and (begins_the_step or not completing.watched):
             completing.watched = True
+            completing.follows = follows or completing.follows
             if self._open_step in (None, step):  # else it is logged late, after a newer dispatch
                 dispatch = max(self._dispatches.get(step, logged_at), self._phase_end)
                 if step not in self._dispatches and self._unmarked_batches:
@@ -179,6 +196,14 @@ class Timeline:
         if not completing.watched and self._hidden_by_a_phase(interval):
             interval.timed = False
             self._credit_typical_steps(interval)
+        elif completing.follows and self._took_too_long(interval):
+            interval.timed = False
+            excess = interval.productive - (self._typical or 0.0) * steps
+            interval.exposed[completing.follows] = (
+                interval.exposed.get(completing.follows, 0) + excess
+            )
+            interval.productive -= excess
+            self._typical = None  # in case the steps really have become longer
         elif interval.timed:
             self._typical = interval.productive / steps
         if self._last_step is None and step not in self._dispatches and not completing.watched:
@@ -204,6 +229,11 @@ class Timeline:
         """A step dispatched during an asynchronous eval runs when that ends."""
         first = self._spans[:8]  # an eval follows the log that began the interval
         return max([at, *(span.end for span in first if span.start < at)])
+
+    def _took_too_long(self, interval: Interval) -> bool:
+        return (
+            self._typical is not None and interval.productive > 1.5 * self._typical * interval.steps
+        )
 
     def _hidden_by_a_phase(self, interval: Interval) -> bool:
         """Whether a phase that waited for the device, such as a save, swallowed the step."""
