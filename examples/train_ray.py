@@ -1,34 +1,40 @@
-"""Trains a byte-level transformer, data-parallel, with one Ray task a host.
+"""Trains a byte-level transformer, data-parallel, with one Ray worker a host.
 
-On a Ray cluster with TPUs it uses every TPU host. Anywhere else it uses two CPU processes.
+On a TPU Ray cluster, give --accelerator. Without it, this uses two CPU processes.
 """
 
 import argparse
 import os
-import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import byte_lm
+import jax
+import optax
 import ray
+from jax.sharding import NamedSharding, PartitionSpec
 
 import tpuobs
 
 LAYERS, WIDTH, HEADS, LENGTH, SEQUENCES_PER_HOST = 2, 64, 4, 64, 16
 
 
-def train(steps):
-    import byte_lm
-    import jax
-    import optax
-    from jax.sharding import NamedSharding, PartitionSpec
+def slowed(loader, seconds):
+    for batch in loader:
+        time.sleep(seconds)
+        yield batch
 
+
+def train(steps, fault):
     sequences = SEQUENCES_PER_HOST * jax.process_count()
     shape = {"layers": LAYERS, "d_model": WIDTH, "heads": HEADS, "seq_len": LENGTH}
     flops = tpuobs.flops.transformer(
         **shape, d_ff=4 * WIDTH, gated_mlp=False, vocab_size=256, batch_size=sequences
     )
     tpuobs.configure(shape, tokens_per_step=sequences * LENGTH, flops_per_step=flops)
+    tpuobs.configure(hang_timeout=8 if fault == "hang" else None)
     tpuobs.profile_steps(20, 23)
 
     mesh = jax.sharding.Mesh(jax.devices(), "hosts")
@@ -55,7 +61,13 @@ def train(steps):
         byte_lm.load_text(), SEQUENCES_PER_HOST, LENGTH, jax.process_index()
     )
 
+    if fault == "input" or (fault == "straggler" and jax.process_index() == 1):
+        loader = slowed(loader, 0.1)
+
     for step, rows in zip(range(steps), tpuobs.batches(loader), strict=False):
+        if fault == "hang" and step == steps // 2 and jax.process_index() == 1:
+            tpuobs.event("planted hang")
+            time.sleep(15)
         with tpuobs.step(step):
             state, metrics = train_step(state, jax.make_array_from_process_local_data(split, rows))
             tpuobs.log(metrics)
@@ -63,47 +75,44 @@ def train(steps):
     return tpuobs.current_run().id
 
 
-@ray.remote(max_calls=1)  # jax.distributed cannot start twice in one process
-def worker(steps, store, **joining):
-    import jax
-
-    jax.distributed.initialize(**joining)
-    with tpuobs.run("byte-lm", store=store):
-        return train(steps)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--accelerator", help="such as v6e-16; by default, two CPU processes")
+    parser.add_argument("--slices", type=int, default=1)
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--store", help="gs://bucket/path; needed on more than one machine")
+    parser.add_argument("--store", help="gs://bucket/path; by default, journals come to the driver")
+    parser.add_argument(
+        "--fault", choices=["straggler", "input", "hang"], help="plant one to look at"
+    )
     arguments = parser.parse_args()
 
-    ray.init(runtime_env={"working_dir": str(Path(__file__).parent)}, logging_level="ERROR")
-    chips = [int(node["Resources"]["TPU"]) for node in ray.nodes() if "TPU" in node["Resources"]]
-    if chips:  # JAX finds the rest of a TPU slice by itself
-        tasks = [
-            worker.options(resources={"TPU": n}).remote(arguments.steps, arguments.store)
-            for n in chips
-        ]
-    else:
-        print("No TPU was found, so this runs on two CPU processes, with no chip readings.")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
-        on_cpu = worker.options(num_cpus=0, runtime_env={"env_vars": {"JAX_PLATFORMS": "cpu"}})
-        joining = {"coordinator_address": address, "num_processes": 2}
-        tasks = [
-            on_cpu.remote(arguments.steps, arguments.store, process_id=n, **joining) for n in (0, 1)
-        ]
-    run_id = ray.get(tasks)[0]
+    # Workers need byte_lm.py. Sent by value, it travels with the function.
+    ray.cloudpickle.register_pickle_by_value(byte_lm)
+    ray.init(logging_level="ERROR")
+    where = {"accelerator": arguments.accelerator, "slices": arguments.slices}
+    if not arguments.accelerator:
+        where = {"hosts": 2}
+        why = (
+            "No --accelerator was given" if "TPU" in ray.cluster_resources() else "No TPU was found"
+        )
+        print(f"{why}, so this runs on two CPU processes.")
+    run_id, *_ = tpuobs.ray.launch(
+        train, arguments.steps, arguments.fault, name="byte-lm", store=arguments.store, **where
+    )
     ray.shutdown()
 
     store = ["--store", arguments.store] if arguments.store else []
-    print(flush=True)
-    subprocess.run([sys.executable, "-m", "tpuobs", "show", run_id, *store], check=True)
+    for report in ("show", "doctor"):
+        print(flush=True)
+        subprocess.run([sys.executable, "-m", "tpuobs", report, run_id, *store], check=True)
     command = os.path.relpath(Path(sys.executable).with_name("tpuobs"))
     print("\nNext:")
-    for words in (["runs"], ["dump", run_id]):
-        print(" ", command, *words, *store)
+    for words, purpose in (
+        ([command, "ui", *store], "the dashboard"),
+        ([command, "profile", "open", run_id, *store], "the trace, in XProf"),
+        (["make demo FAULT=straggler"], "a fault for the doctor to find (or input, hang)"),
+    ):
+        print(f"  {' '.join(words)}   # {purpose}")
 
 
 if __name__ == "__main__":

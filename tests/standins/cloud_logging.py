@@ -98,7 +98,7 @@ class CloudLogging:
         for position in reversed(bad):
             del request.entries[position]
             errors.log_entry_errors[position].code = 3
-        self.requests.append(request)
+        self.requests += [] if request.dry_run else [request]
         if fault == "lost":
             context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
         if bad:

@@ -1,0 +1,1 @@
+"""Is this host, or this slice, ready to train?"""

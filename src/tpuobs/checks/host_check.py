@@ -1,0 +1,107 @@
+"""Checks one host, without taking its chips."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import re
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+
+from tpuobs.checks.result import Check
+from tpuobs.collectors import pci
+from tpuobs.model import chips, layout, limits, spelling
+from tpuobs.model.errors import TpuobsError
+from tpuobs.model.records import Card
+from tpuobs.recording.environment import installed_versions
+from tpuobs.recording.folder import is_on_gcsfuse
+from tpuobs.sidecar.destinations import Destination, destinations, make_sink
+from tpuobs.sidecar.explain import why_no_readings
+from tpuobs.sidecar.options import Options
+from tpuobs.sidecar.polling import Polling
+
+
+def _chips() -> Check:
+    if not (found := chips.local_chips()):
+        return Check("chips", "failed", "No TPU chips are on this host's PCI bus.")
+    what = f"{len(found)} x {found[0].chip.name}"
+    if holders := sorted(set(pci.owners(found).values())):
+        named = ", ".join(f"{name} (pid {pid})" for pid, name in holders)
+        return Check("chips", "warning", f"{what}, held by {named}. A new job cannot take them.")
+    unseen = "" if os.geteuid() == 0 else " by any process that this user can see"
+    return Check("chips", "ok", f"{what}, not held{unseen}.")
+
+
+def _versions() -> Check:
+    versions = installed_versions()
+    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+    libtpu = versions.get("libtpu") or versions.get("libtpu_nightly")
+    if not libtpu or not {"jax", "torch_xla"} & versions.keys():
+        return Check("versions", "failed", f"{listed}. To train on TPUs: pip install 'jax[tpu]'")
+    needs = " ".join(importlib.metadata.requires("jax") or ()) if "jax" in versions else ""
+    pinned = re.search(r"libtpu==(\d+\.\d+\.\d+)", needs)
+    if pinned and not f"{libtpu}.".startswith(f"{pinned[1]}."):
+        return Check(
+            "versions", "warning", f"{listed}. This JAX was released with libtpu {pinned[1]}."
+        )
+    return Check("versions", "ok", listed)
+
+
+def _metric_service(options: Options) -> Check:
+    polling = Polling(dataclasses.replace(options, collectors=("tpumonitoring", "runtime")))
+    while not polling.has_polled_all():
+        time.sleep(0.05)
+    state, why = why_no_readings(polling) or ("ok", "The TPU runtime's metrics are being read.")
+    polling.stop()
+    if state in ("no_chips", "no_readings"):
+        return Check("metric service", "warning", why)
+    return Check("metric service", "ok" if state in ("ok", "no_workload") else "failed", why)
+
+
+def _folder(options: Options) -> Check:
+    if is_on_gcsfuse(options.dir):
+        return Check("folder", "failed", f"{options.dir} is a gcsfuse mount. Use a local disk.")
+    with tempfile.TemporaryFile(dir=layout.make_folder(options.dir), buffering=0) as probe:
+        probe.write(b"tpuobs check")
+        os.lockf(probe.fileno(), os.F_TLOCK, 0)
+    free = shutil.disk_usage(options.dir).free
+    detail = f"{options.dir} is writable, with {spelling.size(free)} free."
+    return Check("folder", "ok" if free > limits.GIB else "warning", detail)
+
+
+def _destination(destination: Destination, options: Options) -> Check:
+    make_sink(destination, options).probe()
+    return Check(destination.sink, "ok", f"{destination} accepts data.")
+
+
+def check_host(options: Options, seconds: float) -> list[Check]:
+    checks: dict[str, Callable[[], Check]] = {
+        "chips": _chips,
+        "versions": _versions,
+        "metric service": lambda: _metric_service(options),
+        "folder": lambda: _folder(options),
+    }
+    for destination in sorted(destinations(Card("", ""), options), key=str):
+        if destination.sink != "profiles":
+            checks[destination.sink] = functools.partial(_destination, destination, options)
+    late = f"No answer within {spelling.duration(seconds)}."
+    results = {name: Check(name, "failed", late) for name in checks}
+
+    def run(name: str) -> None:
+        try:
+            results[name] = checks[name]()
+        except (TpuobsError, OSError) as error:
+            results[name] = Check(name, "failed", str(error))
+
+    threads = [threading.Thread(target=run, args=(name,), daemon=True) for name in checks]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return list(results.values())
