@@ -17,7 +17,7 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	@touch $@
 
 demo: $(INSTALLED)
-	@$(OFFLINE) RAY_ADDRESS=local $(BIN)/python examples/train_ray.py
+	@$(OFFLINE) RAY_ADDRESS=local $(BIN)/python examples/train_ray.py $(if $(FAULT),--fault $(FAULT))
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)

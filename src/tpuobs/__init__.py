@@ -5,11 +5,12 @@ submodules are private and may change. Importing this starts nothing.
 """
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from tpuobs import flops as flops
     from tpuobs import mldiagnostics as mldiagnostics
+    from tpuobs import ray as ray
     from tpuobs.analysis.listing import runs
     from tpuobs.analysis.loaded import load
     from tpuobs.model.errors import TpuobsError
@@ -54,7 +55,7 @@ _HOMES = dict.fromkeys(__all__, "recording.opening") | {
     "runs": "analysis.listing",
 }
 
-if not _TYPE_CHECKING:
+if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:

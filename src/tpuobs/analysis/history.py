@@ -21,7 +21,7 @@ from tpuobs.model.records import Card, Column, as_labels
 from tpuobs.store import open_store
 from tpuobs.store.base import Store
 
-_TIMED_PREFIXES = ("tpu/", "host/", "perf/device_memory")
+_TIMED_PREFIXES = ("tpu/", "host/", "perf/device_memory", "perf/ray_")
 
 
 @dataclass(frozen=True)

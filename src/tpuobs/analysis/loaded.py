@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tpuobs.analysis import rows
+from tpuobs.analysis.diagnosis import Diagnosis, diagnose
 from tpuobs.analysis.history import History, Series, open_history
 
 if TYPE_CHECKING:
@@ -47,6 +48,12 @@ class LoadedRun:
         series = self._history.series(name, rank, attempt, labels)
         self._report_problems()
         return series
+
+    def diagnose(self) -> Diagnosis:
+        """What `tpuobs doctor` reports: `goodput`, `seconds` by category, and `findings`."""
+        diagnosis = diagnose(self._history)
+        self._report_problems()
+        return diagnosis
 
     def to_pandas(self, *, all_attempts: bool = False) -> pandas.DataFrame:
         """A row a value, with the columns of `tpuobs dump`."""

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tpuobs
-from tpuobs.cli import logs, profile, profile_summary, runs, sidecar, top
+from tpuobs.cli import check, compare, doctor, logs, profile, profile_summary, runs, sidecar, top
 from tpuobs.model.errors import SettingError, TpuobsError
 from tpuobs.model.spelling import printable
 
@@ -23,10 +23,13 @@ app = typer.Typer(
 for command in (
     runs.runs,
     runs.show,
+    doctor.doctor,
+    compare.compare,
     runs.dump,
     runs.rm,
     top.top,
     logs.logs,
+    check.check,
     sidecar.sidecar,
     sidecar.sync,
 ):

@@ -21,6 +21,7 @@ _COLOURS = {
     "running": "cyan",
     "finished": "green",
     "done": "green",
+    "ok": "green",
     "missed": "yellow",
     "preempted": "yellow",
     "interrupted": "yellow",

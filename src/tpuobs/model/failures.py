@@ -38,8 +38,15 @@ ADVICE = {
 
 _PATTERN = re.compile("|".join(f"(?P<{name}>{text})" for name, text in _PHRASES.items()))
 
+_SYMPTOM = re.compile(r"gloo|coordination service|barrier|(reset|closed) by peer", re.IGNORECASE)
+
 
 def classify(text: str) -> str | None:
     """Which known failure a log record or an exception's message shows, if any."""
     match = _PATTERN.search(text)
     return match.lastgroup if match else None
+
+
+def is_symptom(text: str) -> bool:
+    """Whether an error is of the kind that healthy hosts get when another has failed."""
+    return _SYMPTOM.search(text) is not None

@@ -118,6 +118,7 @@ class Card:
     seconds: dict[str, float] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
     alerts: list[str] = field(default_factory=list)
+    patience: float | None = None  # how long without progress would be a hang just now
     captures: int = 0
 
     store: str | None = None

@@ -16,6 +16,7 @@ from tpuobs.model.catalogue import Sample
 from tpuobs.model.errors import SettingError
 from tpuobs.model.settings import DEFAULT_LISTEN
 from tpuobs.sidecar import sink_health
+from tpuobs.sidecar.alarms import Alarms
 from tpuobs.sidecar.options import Options
 from tpuobs.sidecar.polling import Polling
 from tpuobs.sidecar.readings import Readings
@@ -40,6 +41,7 @@ class Collecting:
         self._began = time.monotonic()
         self._polling = Polling(options)
         self.readings = Readings(options.dir)
+        self._alarms = Alarms(self._polling)
         self._run_series = RunSeries(options.dir, options.all_ranks)
         self._run_samples: tuple[float, list[Sample]] = (0.0, [])
         self._servers: dict[str, MetricsServer] = {}
@@ -48,10 +50,12 @@ class Collecting:
     def update(self, runs: Runs, as_of: float) -> None:
         results = self._polling.take_unwritten(logs_to_the_end=self.readings.is_ending(runs))
         self.readings.update(runs, results)
+        if self._alarms.has_suspects(runs) or results:
+            self._alarms.update(runs, self.readings.journals)
         wanted = self._addresses(runs)
         if wanted:
             cards = (card for cards in runs.values() for card in cards)
-            self._run_samples = (as_of, self._run_series.update(cards))
+            self._run_samples = (as_of, self._run_series.update(cards, self._alarms.raised))
         for address in set(self._servers) - wanted:
             self._servers.pop(address).close()
         for address in wanted - set(self._servers):

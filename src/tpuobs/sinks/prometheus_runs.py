@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tpuobs.journal.follower import Batch, Cursor, Follower
@@ -77,7 +77,7 @@ class _Trainer:
                 self._buckets[bisect.bisect_left(_STEP_BOUNDS, seconds)] += count
                 self._stepping_seconds += count * seconds
 
-    def samples(self, with_user_values: bool) -> Iterator[Sample]:
+    def samples(self, with_user_values: bool, alarms: Iterable[str]) -> Iterator[Sample]:
         card = self.card
         key = (card.run, str(card.rank))
         about = (card.name, card.group, card.host, card.slice, card.worker)
@@ -94,7 +94,8 @@ class _Trainer:
         yield Sample(c.RUN_STEP_DURATION, key, self._stepping_seconds, buckets)
         yield from (Sample(c.RUN_PHASE_SECONDS, (*key, p), s) for p, s in card.seconds.items())
         yield from (Sample(c.RUN_EVENTS, (*key, name), n) for name, n in self._events.items())
-        yield from (Sample(c.RUN_FINDING, (*key, kind), 1) for kind in card.alerts)
+        kinds = () if card.closed else {*card.alerts, *alarms}
+        yield from (Sample(c.RUN_FINDING, (*key, kind), 1) for kind in kinds)
         for column, (_, value) in self.latest.items():
             if metric := c.BY_JOURNAL_NAME.get(column.name):
                 if column.name not in _COUNTED_ELSEWHERE:
@@ -115,7 +116,7 @@ class RunSeries:
         self._trainers: dict[str, _Trainer] = {}
         self._counted: dict[str, Counter[str]] = {}
 
-    def update(self, cards: Iterable[Card]) -> list[Sample]:
+    def update(self, cards: Iterable[Card], alarms: Mapping[str, set[str]]) -> list[Sample]:
         """Each rank's newest process, while it lives and for a few minutes after."""
         trainers = sorted((card for card in cards if card.role == "trainer"), key=_liveliness)
         horizon = time.time() - KEEP_ENDED_SECONDS
@@ -129,7 +130,9 @@ class RunSeries:
             except FileNotFoundError:  # the run was removed
                 continue
             self._trainers[card.writer] = trainer
-            samples += trainer.samples(self._all_ranks or card.rank == 0)
+            samples += trainer.samples(
+                self._all_ranks or card.rank == 0, alarms.get(card.writer, ())
+            )
             dropped = Counter(card.dropped | {"prometheus_series_cap": len(trainer.over_the_cap)})
             self.dropped += dropped - self._counted.get(card.writer, Counter())
             self._counted[card.writer] = dropped

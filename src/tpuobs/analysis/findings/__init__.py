@@ -1,0 +1,1 @@
+"""What the doctor looks for, one file a family. Each has `find(case)`."""

@@ -1,0 +1,98 @@
+"""Each rank's timing rows, and an attempt's ranks lined up by step number."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpuobs.analysis.attempts import Attempt
+from tpuobs.analysis.history import History
+from tpuobs.analysis.journals import Floats, Journal
+from tpuobs.model import catalogue
+from tpuobs.model.records import Column
+
+# Added to the steps each time that a loop goes back, so that positions only rise.
+_LAP = 2.0**40
+
+
+@dataclass
+class Timing:
+    """One process. Each row is the stretch of time that ended when `step` completed."""
+
+    journal: Journal
+    step: Floats
+    end: Floats
+    steps: Floats
+    data_wait: Floats | None  # in all, like the phases; None where the loader is not marked
+    phases: dict[str, Floats]
+
+    @functools.cached_property
+    def seconds(self) -> Floats:
+        return sum(self.phases.values(), np.zeros(len(self.step)))
+
+    @functools.cached_property
+    def position(self) -> Floats:
+        step = np.nan_to_num(self.step, nan=-1.0) + 0.5 * (self.steps == 0)
+        laps = np.cumsum(np.diff(step, prepend=-np.inf) < -0.5)
+        return np.maximum.accumulate(step + laps * _LAP)
+
+    @functools.cached_property
+    def usual_step(self) -> float:
+        """The median productive time a step; 0 if there is none."""
+        stepped = self.steps > 0
+        return (
+            float(np.median(self.phase("productive")[stepped] / self.steps[stepped]))
+            if stepped.any()
+            else 0.0
+        )
+
+    def phase(self, name: str) -> Floats:
+        return self.phases.get(name, np.zeros(len(self.step)))
+
+
+def read_timing(journal: Journal) -> Timing:
+    blocks = [rows for rows, _ in journal.blocks.get(Column(catalogue.STEPS), [])]
+    starts = dict(zip(map(id, blocks), np.cumsum([0, *map(len, blocks)]), strict=False))
+    step, end = (np.concatenate([np.empty(0), *(rows[:, at] for rows in blocks)]) for at in (0, 1))
+    order = np.argsort(end, kind="stable")
+
+    def gathered(column: Column) -> Floats:
+        values = np.zeros(len(step))
+        for rows, position in journal.blocks.get(column, []):
+            if (start := starts.get(id(rows))) is not None:
+                values[start : start + len(rows)] = rows[:, position]
+        return values[order]
+
+    steps, wait = gathered(Column(catalogue.STEPS)), Column(catalogue.DATA_WAIT)
+    phases = {
+        c.labels[0][1]: gathered(c) for c in journal.blocks if c.name == catalogue.PHASE_SECONDS
+    }
+    data_wait = gathered(wait) * steps if wait in journal.blocks else None
+    return Timing(journal, step[order], end[order], steps, data_wait, phases)
+
+
+class Lineup:
+    """An attempt, on the rows of the rank that ran longest. No two hosts' clocks are compared."""
+
+    def __init__(self, history: History, attempt: Attempt) -> None:
+        self.attempt = attempt
+        journals = history.journals(attempt=attempt.number, role="trainer")
+        self.ranks = [read_timing(journal) for journal in journals]
+        self.reference = max(self.ranks, key=_extent)
+
+    def aligned(self, timing: Timing, amounts: Floats) -> Floats:
+        """A rank's amounts by row, shared out over the reference's rows."""
+        own, wanted = timing.position, self.reference.position
+        if len(own) == len(wanted) and np.array_equal(own, wanted):
+            return amounts
+        if not (len(own) and len(wanted)):
+            return np.zeros(len(wanted))
+        so_far = np.interp(wanted, own, np.cumsum(amounts), left=0.0)
+        return np.diff(so_far, prepend=0.0)
+
+
+def _extent(timing: Timing) -> tuple[bool, float]:
+    card = timing.journal.card
+    return bool(timing.steps.any()), card.seen - card.started

@@ -1,0 +1,85 @@
+"""The faults that a host's sidecar can see: in its chips, and in a trainer that has frozen."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from typing import Any
+
+from tpuobs.model import catalogue as c
+from tpuobs.model import records, thresholds
+from tpuobs.model.catalogue import Metric, Sample
+from tpuobs.model.records import Card
+from tpuobs.sidecar.polling import Polling
+from tpuobs.sidecar.readings import HostJournal
+from tpuobs.sidecar.watcher import Runs, live_trainers
+
+# A trainer writes its card each second, unless none of its threads can run.
+_LEAST_SILENCE = 4.0
+
+
+def chip_faults(samples: list[Sample]) -> set[str]:
+    values: dict[Metric, dict[tuple[str, ...], float]] = defaultdict(dict)
+    for sample in samples:
+        values[sample.metric][sample.labels] = sample.value
+    duty, totals = [*values[c.DUTY_CYCLE].values()], values[c.HBM_TOTAL]
+    fullness = [used / totals[key] for key, used in values[c.HBM_USED].items() if totals.get(key)]
+    others_busy = bool(duty) and statistics.median_high(duty) > thresholds.BUSY_DUTY_CYCLE
+    seen = {
+        "throttling": any(values[c.THROTTLE].values()),
+        "ici_link": max(values[c.ICI_LINK].values(), default=0) >= thresholds.LASTING_LINK_FAULT,
+        "idle_chip": others_busy and min(duty) < thresholds.IDLE_DUTY_CYCLE,
+        "hbm_pressure": max(fullness, default=0) >= thresholds.HBM_NEARLY_FULL,
+        "runtime_error": any({**values[c.SLICE_ERROR], **values[c.MEGASCALE_ERROR]}.values()),
+    }
+    return {kind for kind, is_seen in seen.items() if is_seen}
+
+
+class Alarms:
+    def __init__(self, polling: Polling) -> None:
+        self.raised: dict[str, set[str]] = {}  # by trainer
+        self._polling = polling
+        self._heartbeats: dict[str, tuple[float, float]] = {}  # the last, and when we first saw it
+
+    def has_suspects(self, runs: Runs) -> bool:
+        """Call on every tick. True if a trainer's hang has begun or ended."""
+        trainers = [card for cards in runs.values() for card in live_trainers(cards)]
+        before, now = self._heartbeats, time.monotonic()
+        self._heartbeats = {
+            card.writer: last
+            if (last := before.get(card.writer)) and last[0] == card.seen
+            else (card.seen, now)
+            for card in trainers
+        }
+        return any(
+            self._is_hung(card) != ("hang" in self.raised.get(card.writer, ())) for card in trainers
+        )
+
+    def _silence(self, card: Card) -> float:
+        """0 unless it has lasted long enough to be a freeze."""
+        silence = time.monotonic() - self._heartbeats[card.writer][1]
+        return silence if silence > max(card.patience or 60.0, _LEAST_SILENCE) else 0.0
+
+    def _is_hung(self, card: Card) -> bool:
+        return "hang" in card.alerts or self._silence(card) > 0
+
+    def update(self, runs: Runs, journals: dict[str, HostJournal]) -> None:
+        faults, before, self.raised = chip_faults(self._polling.samples()), self.raised, {}
+        for run, journal in journals.items():
+            for card in live_trainers(runs.get(run, [])):
+                kinds = faults.copy() if card.writer == journal.trainer.writer else set()
+                self.raised[card.writer] = kinds = kinds | (
+                    {"hang"} if self._is_hung(card) else set()
+                )
+                for kind in kinds - before.get(card.writer, set()):
+                    for name, details in self._events(kind, card):
+                        journal.add_note(records.event(name, time.time(), None, details, "warning"))
+
+    def _events(self, kind: str, card: Card) -> list[tuple[str, dict[str, Any]]]:
+        if kind != "hang":
+            return [("finding", {"kind": kind})]
+        about = {"rank": card.rank, "completed": card.last_step}
+        silence, cores = self._silence(card), self._polling.core_states()
+        frozen = [("frozen", about | {"seconds": silence, "seen": card.seen})] if silence else []
+        return frozen + ([("core_states", about | {"cores": cores})] if cores else [])

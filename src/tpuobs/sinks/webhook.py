@@ -1,0 +1,69 @@
+"""Posts each finding once to a Slack-compatible webhook."""
+
+from __future__ import annotations
+
+import contextlib
+import html
+import http.client
+import json
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from urllib.parse import urlsplit
+
+from tpuobs.analysis.diagnosis import Diagnosis
+from tpuobs.analysis.findings.base import Finding
+from tpuobs.model import layout, spelling
+from tpuobs.model.errors import DeliveryError, SettingError
+from tpuobs.store.cache import cache_home
+
+_SUBJECTS = ("chip", "link", "function", "series", "method", "failure")
+
+
+def keyed(findings: list[Finding]) -> Iterator[tuple[str, Finding]]:
+    """Keys that stay the same while a finding's figures grow."""
+    seen: Counter[str] = Counter()
+    for finding in sorted(findings, key=lambda finding: finding.step or 0):
+        subject = [
+            finding.evidence.get(name) for name in _SUBJECTS if finding.kind != "hbm_pressure"
+        ]
+        # A hang is one hang, even when its culprit becomes clear only later.
+        rank = None if finding.kind in ("hang", "lost_host", "hbm_pressure") else finding.rank
+        key = json.dumps([finding.kind, finding.attempt, rank, subject])
+        seen[key] += 1
+        yield f"{key}{seen[key]}", finding
+
+
+class Webhook:
+    """Remembers what it has posted, so that a watch can be restarted."""
+
+    def __init__(self, url: str, run: str) -> None:
+        self._url = url.strip()
+        if urlsplit(self._url).scheme not in ("http", "https"):
+            raise SettingError("--webhook takes a URL that begins with https:// or http://.")
+        self._record = cache_home() / "posted" / layout.short_hash(f"{self._url} {run}")
+        self._posted: set[str] = set()
+        with contextlib.suppress(OSError):
+            self._posted.update(self._record.read_text().splitlines())
+
+    def post_new(self, diagnosis: Diagnosis) -> None:
+        for key, finding in keyed(diagnosis.findings):
+            if key not in self._posted:
+                self._post(diagnosis.id, finding)
+                self._posted.add(key)
+                with contextlib.suppress(OSError):
+                    self._record.parent.mkdir(parents=True, exist_ok=True)
+                    self._record.write_text("\n".join(self._posted))
+
+    def _post(self, run: str, finding: Finding) -> None:
+        text = f"{run}: {finding.kind} ({finding.severity}). {finding.message} {finding.advice}"
+        # Slack reads <...> as links and mentions.
+        body = {"text": html.escape(text, quote=False), "mrkdwn": False, "run": run}
+        content = json.dumps(body | {"finding": spelling.json_ready(asdict(finding))}).encode()
+        request = urllib.request.Request(self._url, content, {"Content-Type": "application/json"})
+        try:
+            urllib.request.urlopen(request, timeout=10).close()
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = getattr(error, "reason", type(error).__name__)  # the URL itself is a secret
+            raise DeliveryError(f"The webhook did not take a finding ({cause}).") from None

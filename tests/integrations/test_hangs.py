@@ -1,0 +1,136 @@
+"""The watchdog, the sidecar's alarms and the doctor, on real processes."""
+
+import http.server
+import json
+import signal
+import threading
+import time
+
+import pytest
+
+import tpuobs
+from support.processes import (
+    SidecarProcess,
+    command,
+    command_json,
+    eventually,
+    finish,
+    start_command,
+    start_script,
+    wait_for_line,
+)
+
+LOOP = """
+    with tpuobs.run(id="run", hang_timeout=2) as run:
+        for step in range(10**9):
+            with run.step(step):
+                time.sleep(0.02)
+                run.log({"loss": 1})
+            if step == 20:
+                print("ready")
+                exec(sys.argv[1])
+"""
+
+
+def kinds():
+    return [(finding.kind, finding.rank) for finding in tpuobs.load("run").diagnose().findings]
+
+
+def test_a_stuck_rank_is_named_with_its_stack_and_the_cores_states(runtime):
+    sidecar = SidecarProcess("--collector", "runtime")
+    sidecar.page_where(lambda page: page.matching("tpu_duty_cycle_ratio"))
+    for rank, then in enumerate(
+        ["run.step(21).__enter__(); time.sleep(600)"] * 2 + ["sys.stdin.read()"]
+    ):
+        start_script(LOOP, then, env={"RANK": rank, "WORLD_SIZE": 3}, stdin=-1)
+    sidecar.page_where(lambda page: len(page.matching("run_finding", kind="hang")) == 3)
+    eventually(
+        lambda: (
+            kinds() == [("hang", 2)] and tpuobs.load("run").diagnose().findings[0].evidence["cores"]
+        )
+    )
+    printed = command("doctor", "run", "--fail-on", "Critical", status=1).stdout
+    assert "It was held by rank 2" in printed
+    assert "<string>" in printed
+
+
+@pytest.mark.parametrize("how", ["stopped", "holds the GIL"])
+def test_a_frozen_process_is_noticed_from_outside(how):
+    sidecar = SidecarProcess("--collector", "host")
+    trainer = start_script(
+        LOOP, "import ctypes; ctypes.PyDLL(None).sleep(600)" if how != "stopped" else ""
+    )
+    wait_for_line(trainer)
+    if how == "stopped":
+        sidecar.page_where(lambda page: (page.value("run_step") or 0) > 100)
+        trainer.send_signal(signal.SIGSTOP)
+    sidecar.page_where(lambda page: page.value("run_finding", kind="hang"))
+    eventually(lambda: kinds() == [("hang", 0)])
+    assert "frozen" in command_json("doctor", "run")["findings"][0]["message"]
+    if how == "stopped":
+        trainer.send_signal(signal.SIGCONT)
+        eventually(lambda: tpuobs.load("run").diagnose().findings[0].evidence["ended"])
+        eventually(lambda: tpuobs.load("run").diagnose().seconds["stalled"] > 3)
+        sidecar.page_where(lambda page: not page.matching("run_finding"))
+
+
+def test_compiling_marked_phases_and_work_after_the_last_step_are_no_hang():
+    import jax
+
+    with tpuobs.run(id="run", hang_timeout=1) as run:
+        for step in range(12):
+            with run.step(step):
+                if step == 8:
+                    jax.jit(lambda x: (time.sleep(2.5), x)[1])(1.0)
+                time.sleep(0.1)
+            if step == 4:
+                with run.phase("eval"):
+                    time.sleep(2.5)
+        assert not [event for event in tpuobs.load("run").events if event["name"] == "hang"]
+        eventually(lambda: "hang" in [event["name"] for event in tpuobs.load("run").events])
+    assert kinds() == []
+
+
+def test_the_pace_is_learnt_where_no_timeout_is_given(monkeypatch):
+    monkeypatch.setattr("tpuobs.recording.watchdog._LEAST_PATIENCE", 1.0)
+    with tpuobs.run(id="run") as run:
+        for step in range(4):
+            run.log({"loss": 1}, step)
+            time.sleep(1.2)
+        assert kinds() == []
+        assert 5 < run._session.card.patience < 100
+
+
+def test_watch_posts_each_finding_once_and_local_faults_reach_metrics(runtime):
+    posts = []
+
+    class Hook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(500 if len(posts) == 1 else 200)
+            self.end_headers()
+
+    runtime.metrics["tpu.runtime.hbm.memory.usage.bytes"][0].gauge.as_int = 32 << 30
+    sidecar = SidecarProcess("--collector", "runtime")
+    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        flags = ("--webhook", f"http://127.0.0.1:{server.server_port}/secret")
+        with tpuobs.run(id="run", loss="<!channel>") as run:
+            eventually(lambda: kinds() == [("hbm_pressure", 0)])
+            watch = start_command("doctor", "run", "--watch", *flags)
+            eventually(lambda: len(posts) == 2)  # refused once, and sent again
+            run.log({"<!channel>": float("nan")})
+            eventually(lambda: len(posts) == 3)
+            sidecar.page_where(
+                lambda page: page.by("run_finding", "kind").keys() == {"hbm_pressure", "non_finite"}
+            )
+        done = finish(watch)
+        command("doctor", "run", *flags)
+        server.shutdown()
+    assert [post["finding"]["kind"] for post in posts] == ["hbm_pressure"] * 2 + ["non_finite"]
+    assert "&lt;!channel&gt;" in posts[2]["text"]
+    assert (done.stdout.count("non_finite"), "secret" in done.stderr) == (1, False)
+    local = [
+        event["fields"]["kind"] for event in tpuobs.load("run").events if event["name"] == "finding"
+    ]
+    assert local == ["hbm_pressure", "non_finite"]
