@@ -1,7 +1,7 @@
 import pytest
 
 from standins.runtime import pci_tree
-from support.processes import command_json, finish, free_port, start_command, strict_json
+from support.processes import command, command_json, finish, free_port, start_command, strict_json
 from tpuobs.checks.slice_check import judge
 
 
@@ -61,6 +61,13 @@ def test_a_whole_slice_runs_a_real_psum_and_every_host_gets_the_verdict():
 def test_a_missing_host_is_named_instead_of_hanging(present, missing):
     for found in run_on(present, 3, "--timeout", "5s", status=1):
         assert found["checks"][0]["detail"] == f"No answer from worker {missing} (host-{missing})."
+
+
+def test_a_ray_cluster_that_is_not_there_gets_a_sentence_at_once():
+    nobody = {"RAY_ADDRESS": f"127.0.0.1:{free_port()}"}
+    failed = command("check", "--ray", "--json", status=1, env=nobody)
+    assert failed.stdout == ""
+    assert failed.stderr.startswith("tpuobs: No Ray cluster answered.")
 
 
 HEALTHY = {

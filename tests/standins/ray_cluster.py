@@ -18,7 +18,7 @@ NODES = [
 
 @contextlib.contextmanager
 def tpu_cluster(root):
-    """Every node has a journal folder of its own under `root`."""
+    """Every node has a journal folder of its own under `root`. `.variables` let a command join."""
     short = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)  # for sockets
     private = {"HOME": str(root), "RAY_TMPDIR": short.name, "TPUOBS_SIDECAR": "0"}
     private |= {"TPUOBS_DIR": str(root / "head"), "TPU_LOG_DIR": "disabled"}
@@ -42,6 +42,8 @@ def tpu_cluster(root):
                     cluster.add_node(num_cpus=1, resources={"TPU": chips}, wait=False, **small)
             cluster.wait_for_nodes(120)
             ray.init(cluster.address, log_to_driver=False)
+        # `Cluster` turns token authentication on, whatever RAY_AUTH_MODE was.
+        cluster.variables = {"RAY_ADDRESS": cluster.address, "RAY_AUTH_MODE": "token", "HOME": root}
         try:
             yield cluster
         finally:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tpuobs.checks import slice_check
@@ -11,6 +16,7 @@ from tpuobs.ray._slices import Slice, cluster_slices, import_ray
 from tpuobs.ray._worker import Worker
 
 _SCHEDULING_SECONDS = 30.0
+_SLICES_AT_ONCE = 64
 
 
 class _Prober(Worker):
@@ -68,17 +74,45 @@ def _check(found: Slice, seconds: float) -> list[Check]:
             ray.kill(prober)
 
 
-def check_cluster(seconds: float) -> list[Check]:
+def _knock(seconds: float) -> None:
+    """`ray.init` would try a dead address for minutes, and asks for a token before it looks."""
+    from ray._private.services import canonicalize_bootstrap_address
+
+    if "://" not in os.environ.get("RAY_ADDRESS", ""):
+        host, _, port = (canonicalize_bootstrap_address("auto") or "").rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), seconds).close()
+
+
+def _connect(seconds: float) -> None:
     ray = import_ray()
     try:
-        ray.init("auto", logging_level="ERROR", log_to_driver=False, ignore_reinit_error=True)
-    except ConnectionError:
+        _knock(seconds)
+    except (OSError, ValueError):
         raise TpuobsError(
-            "No Ray cluster was found. Run this on its head, or set RAY_ADDRESS."
+            "No Ray cluster answered. Run this on its head, or set RAY_ADDRESS to its host:port."
         ) from None
+    try:
+        ray.init("auto", logging_level="ERROR", log_to_driver=False, ignore_reinit_error=True)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        message = f"Ray could not join the cluster ({reason}). Run this on its head."
+        if "token" in str(error).lower():
+            message = (
+                "Ray could not authenticate. Set RAY_AUTH_MODE as the cluster has it and, "
+                "if that is token, RAY_AUTH_TOKEN."
+            )
+        raise TpuobsError(message) from None
+
+
+def check_cluster(seconds: float) -> list[Check]:
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints, and stdout may be for JSON
+        _connect(min(seconds, _SCHEDULING_SECONDS))
+        slices = cluster_slices()
+        with ThreadPoolExecutor(_SLICES_AT_ONCE) as pool:
+            results = list(pool.map(lambda found: _check(found, seconds), slices))
     checks = [
         check._replace(name=f"{found.name}: {check.name}")
-        for found in cluster_slices()
-        for check in _check(found, seconds)
+        for found, result in zip(slices, results, strict=True)
+        for check in result
     ]
     return checks or [Check("slices", "failed", "This Ray cluster has no TPU nodes.")]
