@@ -4,8 +4,10 @@ import os
 import statistics
 import time
 
+from common import SCRATCH, report, timed  # first, since Ray reads its variables on import
+
+# isort: split
 import ray
-from common import SCRATCH, report, timed
 
 import tpuobs
 

@@ -33,7 +33,7 @@ def total(run, name):
     return run.series(f"perf/ray_{name}_total").values[-1]
 
 
-ray.init(logging_level="ERROR")
+ray.init(logging_level="ERROR", ignore_reinit_error=True)
 for name, batch_size in (("one-row-a-call", 1), ("batched", 128)):
     with tpuobs.run(name):
         model = Model.remote()

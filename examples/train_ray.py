@@ -19,6 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import tpuobs
 
 LAYERS, WIDTH, HEADS, LENGTH, SEQUENCES_PER_HOST = 2, 64, 4, 64, 16
+FAULTS = ("straggler", "input", "hang")
 
 
 def slowed(loader, seconds):
@@ -81,9 +82,7 @@ def main():
     parser.add_argument("--slices", type=int, default=1)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--store", help="gs://bucket/path; by default, journals come to the driver")
-    parser.add_argument(
-        "--fault", choices=["straggler", "input", "hang"], help="plant one to look at"
-    )
+    parser.add_argument("--fault", choices=FAULTS, help="plant one to look at")
     arguments = parser.parse_args()
 
     # Workers need byte_lm.py. Sent by value, it travels with the function.
@@ -107,10 +106,14 @@ def main():
         subprocess.run([sys.executable, "-m", "tpuobs", report, run_id, *store], check=True)
     command = os.path.relpath(Path(sys.executable).with_name("tpuobs"))
     print("\nNext:")
+    untried, *others = (fault for fault in FAULTS if fault != arguments.fault)
     for words, purpose in (
         ([command, "ui", *store], "the dashboard"),
         ([command, "profile", "open", run_id, *store], "the trace, in XProf"),
-        (["make demo FAULT=straggler"], "a fault for the doctor to find (or input, hang)"),
+        (
+            [f"make demo FAULT={untried}"],
+            f"a fault for the doctor to find (or {', '.join(others)})",
+        ),
     ):
         print(f"  {' '.join(words)}   # {purpose}")
 

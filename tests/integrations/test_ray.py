@@ -1,5 +1,6 @@
 import asyncio
 import os
+import runpy
 import signal
 import sys
 import time
@@ -10,7 +11,7 @@ import ray
 
 import tpuobs
 from standins.ray_cluster import tpu_cluster
-from support.processes import SidecarProcess, command_json, eventually
+from support.processes import ROOT, SidecarProcess, command, command_json, eventually
 from tpuobs.ray import _slices
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -177,13 +178,26 @@ def test_concurrent_tune_trials_stay_separate_runs(tmp_path):
 
 
 def test_check_names_the_slice_that_lacks_a_host(cluster):
-    found = command_json(
-        "check", "--slice", "--ray", status=1, env={"RAY_ADDRESS": cluster.address}
-    )
+    found = command_json("check", "--slice", "--ray", status=1, env=cluster.variables)
     statuses = {check["name"]: check["status"] for check in found["checks"]}
     assert [statuses[f"{name}: psum"] for name in "abd"] == ["ok"] * 3
     (missing,) = [check for check in found["checks"] if check["name"].startswith("c:")]
     assert (missing["status"], "without worker 1" in missing["detail"]) == ("failed", True)
+
+
+def test_check_without_the_clusters_token_says_so(cluster):
+    refused = command("check", "--ray", "--json", status=1, env={"RAY_ADDRESS": cluster.address})
+    assert (refused.stdout, "Traceback" in refused.stderr) == ("", False)
+    assert "RAY_AUTH_TOKEN" in refused.stderr.splitlines()[-1]
+
+
+def test_the_doctor_tells_the_examples_tiny_calls_from_its_batches():
+    runpy.run_path(str(ROOT / "examples/actor_batching.py"), run_name="__main__")
+    kinds = [
+        {finding.kind for finding in tpuobs.load(name).diagnose().findings}
+        for name in ("one-row-a-call", "batched")
+    ]
+    assert kinds == [{"small_calls"}, set()]
 
 
 def test_observe_splits_calls_into_queued_running_and_blocked():

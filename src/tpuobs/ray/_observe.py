@@ -18,7 +18,7 @@ T = TypeVar("T")
 def observe(target: T) -> T:
     """Records how the calls of an actor class or task queue and run. Goes either side of `remote`.
 
-    The figures reach whichever run is open in the Ray job, such as one in the driver.
+    The whole Ray job's figures reach rank 0's open run, such as one in the driver.
     """
     if parsing.setting("disabled", parsing.switch):
         return target

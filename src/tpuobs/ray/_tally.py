@@ -120,8 +120,8 @@ class _Gatherer:
         from ray.experimental import internal_kv as kv
 
         tally.publish()
-        if closing and (tally.totals or kv._internal_kv_list(prefix, namespace=_NAMESPACE)):
-            time.sleep(1.4 * _PUBLISH_SECONDS)  # for the other processes' last calls
+        if closing:  # for the other processes' last calls, which in a short run are all of them
+            time.sleep(1.4 * _PUBLISH_SECONDS)
         keys = kv._internal_kv_list(prefix, namespace=_NAMESPACE)
         stored = {key: kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys}
         with self._lock:
