@@ -22,6 +22,7 @@ jax.distributed.initialize(plan["coordinator"], 4, rank)
 
 from standins import device  # noqa: E402
 
+HEALTHY_STEPS = 30  # no fault is planted before these
 SECONDS, noise = plan["step_time"], random.Random(plan["seed"])
 mesh = jax.sharding.Mesh(jax.devices(), "hosts")
 shared = NamedSharding(mesh, PartitionSpec())
@@ -49,12 +50,16 @@ def active(kind, step):
 
 
 def loader():
+    """A fault's size is a share of the real step, which also holds a collective."""
+    asked_at = []
     for step in range(plan["first"], plan["stop"]):
+        asked_at = [*asked_at, time.monotonic()][:HEALTHY_STEPS]
         slow = active("straggler", step) or active("input_bound", step)
-        # A loop that does not wait for its loss hides a step's worth of loading.
-        hidden = 0 if plan["synchronous"] else SECONDS
-        time.sleep(hidden + slow["size"] * SECONDS if slow else 0)
-        time.sleep(0.6 * hidden if active("harmless", step) else 0)
+        if slow or active("harmless", step):
+            usual = np.median(np.diff(asked_at))
+            # A loop that does not wait for its loss hides a step's worth of loading.
+            hidden = 0 if plan["synchronous"] else usual
+            time.sleep(hidden + slow["size"] * usual if slow else 0.6 * hidden)
         yield step
 
 

@@ -136,7 +136,7 @@ def matches(finding, fault):
     return near and (fault["rank"] in (None, finding.rank) or unknowable)
 
 
-def main(first_seed=1000, faulty=20, healthy=20):
+def main(first_seed=2000, faulty=20, healthy=20):
     cases, caught, raised, right, noisy, unnamed = Counter(), Counter(), Counter(), Counter(), 0, 0
     for seed in range(first_seed, first_seed + faulty + healthy):
         diagnosis, planted, thrown_away = run_job(seed, seed < first_seed + faulty)
@@ -166,7 +166,8 @@ def main(first_seed=1000, faulty=20, healthy=20):
         kind = FOUND_AS.get(fault, fault)
         precision = right[kind] / raised[kind] if raised[kind] else 1
         recall = caught[fault] / cases[fault] if cases[fault] else 1
-        measured = f"precision {right[kind]}/{raised[kind]}, recall {caught[fault]}/{cases[fault]}"
+        measured = f"recall {caught[fault]}/{cases[fault]}"
+        measured += f", precision {right[kind]}/{raised[kind]}" if raised[kind] else ""
         report(fault, measured, "0.95 of each", min(precision, recall) >= 0.95)
     print(f"lost_host named nobody {unnamed} times.")
     report("Healthy runs with a finding", f"{noisy} of {healthy}", "none", not noisy)

@@ -38,7 +38,7 @@ def eventually(condition, seconds=PATIENCE):
 
 def program(name, install):
     """The path of an outside program. Missing, it skips the test, or fails it in CI."""
-    if found := shutil.which(name, path=f"{ROOT}/.tools/usr/bin:{os.environ['PATH']}"):
+    if found := shutil.which(name, path=f"{ROOT}/.tools/usr/bin:{ROOT}/.tools/k8s/bin:{os.environ['PATH']}"):
         return found
     message = f"{name} is not installed. Install it with: {install}"
     return pytest.fail(message) if os.environ.get("CI") == "true" else pytest.skip(message)
@@ -155,6 +155,10 @@ def detached_sidecars(folder):
 def end_all(folder):
     while started:
         with started.pop() as process:
+            with contextlib.suppress(psutil.Error):
+                children = psutil.Process(process.pid).children() if process.poll() is None else []
+                for child in children:
+                    child.kill()
             process.kill()
     for process in detached_sidecars(folder):
         with contextlib.suppress(psutil.Error):

@@ -6,19 +6,58 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpuobs.journal.segment import Segment
 from tpuobs.model import layout, spelling
-from tpuobs.model.records import Card, Column, Note
+from tpuobs.model.records import Card, Column, Columns, Note, Table
 from tpuobs.store.base import Store
 
 Floats = NDArray[np.float64]
 
 _REMOTE_READERS = 32
 _LOCAL_READERS = 4
+_WORTH_KEEPING = 200_000  # rows
+
+
+class Block:
+    """Rows of one table. A sealed block's columns are put together only when they are asked for."""
+
+    def __init__(self, cells: NDArray[Any]) -> None:
+        self._cells = cells  # floats by column and row, or bytes by column, place and row
+
+    def __len__(self) -> int:
+        return int(self._cells.shape[-1])
+
+    def column(self, position: int) -> Floats:
+        """Position 0 is the step, and 1 the time."""
+        cells = self._cells[position]
+        if cells.ndim == 1:
+            return cells  # type: ignore[no-any-return]
+        joined = np.empty((len(self), 8), dtype=np.uint8)
+        for place in range(8):  # several times quicker than a transpose
+            joined[:, place] = cells[place]
+        return joined.view("<f8")[:, 0]
+
+    def last(self, position: int) -> float:
+        return float(Block(self._cells[position : position + 1, ..., -1:]).column(0)[0])
+
+
+@dataclass
+class _Blocks(Segment):
+    sealed_blocks: list[tuple[Columns, Block]] = field(default_factory=list)
+
+    def _add_planes(self, table: Table, planes: bytes) -> None:
+        cells = np.frombuffer(planes, dtype=np.uint8).reshape(table.width, 8, -1)
+        self.sealed_blocks.append((table.columns, Block(cells)))
+
+    def blocks(self) -> Iterator[tuple[Columns, Block]]:
+        yield from self.sealed_blocks
+        for table in filter(len, self.tables.values()):
+            yield table.columns, Block(np.frombuffer(table.cells).reshape(-1, table.width).T)
 
 
 @dataclass
@@ -30,24 +69,27 @@ class Journal:
     notes: list[Note] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     # For each series, the blocks of rows that hold it, and its position in their rows.
-    blocks: dict[Column, list[tuple[Floats, int]]] = field(default_factory=dict)
+    blocks: dict[Column, list[tuple[Block, int]]] = field(default_factory=dict)
+    _axes: tuple[list[Block], Floats, Floats] | None = None  # the last, which neighbours share
 
-    def add(self, segment: Segment) -> None:
+    def add(self, segment: _Blocks) -> None:
         self.notes += segment.notes
-        for table in segment.tables.values():
-            if len(table):
-                rows = np.frombuffer(table.cells, dtype=np.float64).reshape(-1, table.width)
-                for position, column in enumerate(table.columns, 2):
-                    self.blocks.setdefault(column, []).append((rows, position))
+        for columns, block in segment.blocks():
+            for position, column in enumerate(columns if len(block) else (), 2):
+                self.blocks.setdefault(column, []).append((block, position))
 
     def column(self, column: Column) -> tuple[Floats, Floats, Floats]:
-        """Steps, times and values, in order of time."""
-        blocks = self.blocks.get(column)
-        if not blocks:
+        """Steps, times and values, in order of time. They must not be changed."""
+        found = self.blocks.get(column)
+        if not found:
             return np.empty(0), np.empty(0), np.empty(0)
-        steps = np.concatenate([rows[:, 0] for rows, _ in blocks])
-        times = np.concatenate([rows[:, 1] for rows, _ in blocks])
-        values = np.concatenate([rows[:, position] for rows, position in blocks])
+        blocks, axes = [block for block, _ in found], self._axes
+        if axes is None or axes[0] != blocks:
+            steps, times = (np.concatenate([block.column(at) for block in blocks]) for at in (0, 1))
+            axes = (blocks, steps, times)
+            self._axes = axes if len(steps) > _WORTH_KEEPING else None
+        _, steps, times = axes
+        values = np.concatenate([block.column(position) for block, position in found])
         if np.all(times[1:] >= times[:-1]):
             return steps, times, values
         order = np.argsort(times, kind="stable")
@@ -69,7 +111,7 @@ class JournalReader:
     def __init__(self, store: Store, run: str) -> None:
         self._store = store
         self._run = run
-        self._sealed: dict[str, tuple[str | None, Segment]] = {}
+        self._sealed: dict[str, tuple[str | None, _Blocks]] = {}
         self._versions: dict[str, dict[int, str]] | None = None
 
     def refresh(self) -> None:
@@ -93,19 +135,19 @@ class JournalReader:
             list(pool.map(lambda file: self._segment(*file), files))
             return list(pool.map(lambda writer: self._journal(*writer), writers))
 
-    def _segment(self, writer: str, number: int, version: str | None) -> Segment | None:
+    def _segment(self, writer: str, number: int, version: str | None) -> _Blocks | None:
         path = f"{self._run}/{layout.sealed_path(writer, number)}"
         if path not in self._sealed or self._sealed[path][0] != version:
             if (content := self._store.read(path, version)) is None:
                 return None
-            self._sealed[path] = (version, Segment.decode(content))
+            self._sealed[path] = (version, _Blocks.decode(content))
         return self._sealed[path][1]
 
     def _journal(self, card: Card, attempt: int) -> Journal:
         journal, versions = Journal(card, attempt), self._listed().get(card.writer, {})
         segments = {n: self._segment(card.writer, n, version) for n, version in versions.items()}
         content = self._store.read(f"{self._run}/{layout.tail_path(card.writer)}")
-        tail = Segment.decode(content) if content else None
+        tail = _Blocks.decode(content) if content else None
         number = max(segments, default=-1) + 1
         # Segments may have been sealed since the listing.
         while not card.closed and (sealed := self._segment(card.writer, number, None)):

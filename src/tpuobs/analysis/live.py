@@ -77,10 +77,10 @@ def stored_hosts(history: History) -> list[dict[str, Any]]:
     for host, journal in sorted(newest.items(), key=lambda item: item[1].card.rank):
         samples = []
         for column, blocks in journal.blocks.items():
-            rows, position = max(blocks, key=lambda block: block[0][-1, 1])
+            rows, position = max(blocks, key=lambda block: block[0].last(1))
             metric = c.BY_JOURNAL_NAME.get(column.name)
-            if metric and rows[-1, 1] > journal.card.seen - _FRESH_SECONDS:
+            if metric and rows.last(1) > journal.card.seen - _FRESH_SECONDS:
                 labels = tuple(dict(column.labels).get(name, "") for name in metric.labels)
-                samples.append(Sample(metric, labels, float(rows[-1, position])))
+                samples.append(Sample(metric, labels, rows.last(position)))
         states.append(host_state(host, samples) | {"time": journal.card.seen})
     return states

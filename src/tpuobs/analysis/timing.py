@@ -55,14 +55,16 @@ class Timing:
 def read_timing(journal: Journal) -> Timing:
     blocks = [rows for rows, _ in journal.blocks.get(Column(catalogue.STEPS), [])]
     starts = dict(zip(map(id, blocks), np.cumsum([0, *map(len, blocks)]), strict=False))
-    step, end = (np.concatenate([np.empty(0), *(rows[:, at] for rows in blocks)]) for at in (0, 1))
+    step, end = (
+        np.concatenate([np.empty(0), *(rows.column(at) for rows in blocks)]) for at in (0, 1)
+    )
     order = np.argsort(end, kind="stable")
 
     def gathered(column: Column) -> Floats:
         values = np.zeros(len(step))
         for rows, position in journal.blocks.get(column, []):
             if (start := starts.get(id(rows))) is not None:
-                values[start : start + len(rows)] = rows[:, position]
+                values[start : start + len(rows)] = rows.column(position)
         return values[order]
 
     steps, wait = gathered(Column(catalogue.STEPS)), Column(catalogue.DATA_WAIT)

@@ -9,7 +9,18 @@ from typing import Annotated
 import typer
 
 import tpuobs
-from tpuobs.cli import check, compare, doctor, logs, profile, profile_summary, runs, sidecar, top
+from tpuobs.cli import (
+    check,
+    compare,
+    doctor,
+    logs,
+    profile,
+    profile_summary,
+    runs,
+    sidecar,
+    top,
+    ui,
+)
 from tpuobs.model.errors import SettingError, TpuobsError
 from tpuobs.model.spelling import printable
 
@@ -27,6 +38,8 @@ for command in (
     compare.compare,
     runs.dump,
     runs.rm,
+    ui.ui,
+    ui.report,
     top.top,
     logs.logs,
     check.check,

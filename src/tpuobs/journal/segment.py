@@ -10,7 +10,7 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from tpuobs.journal import frames
 from tpuobs.model.errors import TpuobsError
@@ -97,7 +97,7 @@ class Segment:
     torn_bytes: int = 0  # after the last whole frame
 
     @classmethod
-    def decode(cls, data: bytes) -> Segment:
+    def decode(cls, data: bytes) -> Self:
         segment = cls()
         segment.feed(data)
         return segment
@@ -128,7 +128,7 @@ class Segment:
         elif kind == PACKED_ROWS:
             planes_at = 4 + _U32.unpack_from(payload)[0]
             table = self._define(payload[4:planes_at])
-            self._add_rows(table, _interleave(_inflate(payload[planes_at:]), 8 * table.width))
+            self._add_planes(table, _inflate(payload[planes_at:]))
         elif kind == PACKED_NOTES:
             for line in _inflate(payload).splitlines():
                 self._add_note(line)
@@ -146,6 +146,13 @@ class Segment:
         if not (isinstance(note["kind"], str) and isinstance(note["time"], int | float)):
             raise ValueError("not a note")
         self.notes.append(note)
+
+    def _add_planes(self, table: Table, planes: bytes) -> None:
+        stride = 8 * table.width
+        count, rows = len(planes) // stride, bytearray(len(planes))
+        for byte in range(stride):
+            rows[byte::stride] = planes[byte * count : (byte + 1) * count]
+        self._add_rows(table, rows)
 
     @staticmethod
     def _add_rows(table: Table, rows: bytes | bytearray) -> None:
@@ -171,13 +178,3 @@ class Segment:
                 parts.append(frames.encode(PACKED_NOTES, zlib.compress(b"\n".join(lines), 1)))
                 lines, size = [], 0
         return b"".join(parts)
-
-
-def _interleave(planes: bytes, stride: int) -> bytearray:
-    rows, remainder = divmod(len(planes), stride)
-    if remainder:
-        raise ValueError("not a whole number of rows")
-    result = bytearray(len(planes))
-    for byte in range(stride):
-        result[byte::stride] = planes[byte * rows : (byte + 1) * rows]
-    return result

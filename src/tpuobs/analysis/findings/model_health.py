@@ -71,7 +71,7 @@ def _other_non_finite(case: Case) -> Iterator[Finding]:
     """Only a series that was finite and no longer is. An early infinite norm is usual."""
     journal = case.trainers[0]
     for column, blocks in journal.blocks.items():
-        if is_own(column.name) or all(np.isfinite(rows[-1, at]) for rows, at in blocks):
+        if is_own(column.name) or all(np.isfinite(rows.last(at)) for rows, at in blocks[-8:]):
             continue
         steps, _, values = journal.column(column)
         if len(finite := np.flatnonzero(np.isfinite(values))) and finite[-1] < len(values) - 3:

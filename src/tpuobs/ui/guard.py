@@ -1,0 +1,67 @@
+"""Keeps other sites, and other people, from using the server."""
+
+from __future__ import annotations
+
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp
+
+_COOKIE = "tpuobs_token"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "frame-ancestors 'none'",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+class Guard(BaseHTTPMiddleware):
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        super().__init__(app)
+        self._token = token
+
+    async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
+        try:
+            response = self._refusal(request)
+        except ValueError:
+            response = PlainTextResponse("The Host or Origin header is malformed.", 400)
+        response = response or await call_next(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    def _is_token(self, offered: str | None) -> bool:
+        return secrets.compare_digest((offered or "").encode(), (self._token or "").encode())
+
+    def _refusal(self, request: Request) -> Response | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if origin is not None and urlsplit(origin).netloc != host:
+            return PlainTextResponse("Requests from other sites are refused.", 403)
+        # A form on another site cannot send this type.
+        is_json = request.headers.get("content-type", "").startswith("application/json")
+        if request.method == "POST" and not is_json:
+            return PlainTextResponse("Send application/json.", 415)
+        if self._token is None:
+            # Any other name may be another site's, pointed at this machine.
+            if is_loopback(urlsplit(f"//{host}").hostname or ""):
+                return None
+            return PlainTextResponse("Open this page as localhost, or start it with --token.", 403)
+        if self._is_token(request.query_params.get("token")):
+            redirect = RedirectResponse("./", 303)  # which takes the token out of the address
+            redirect.set_cookie(_COOKIE, self._token, httponly=True, samesite="strict")
+            return redirect
+        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if self._is_token(request.cookies.get(_COOKIE)) or self._is_token(bearer):
+            return None
+        return PlainTextResponse("Add ?token=... to the address, as `tpuobs ui` was given it.", 401)

@@ -1,0 +1,129 @@
+"""The dashboard's routes. They are the page's own, and may change with it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from tpuobs.analysis import comparison, requesting, trace_files
+from tpuobs.analysis.listing import summarise
+from tpuobs.analysis.viewer import Viewer
+from tpuobs.model import parsing
+from tpuobs.model.errors import RunNotFoundError, SettingError, TpuobsError
+from tpuobs.store.base import Store
+from tpuobs.ui.guard import Guard
+from tpuobs.ui.library import Library
+from tpuobs.ui.page import page, to_json
+from tpuobs.ui.views import VIEWS
+
+_MOST_COMPARED = 8
+
+
+def _as_json(answer: Callable[[Request], Any]) -> Callable[[Request], Response]:
+    def endpoint(request: Request) -> Response:
+        try:
+            status, body = 200, answer(request)
+        except (TpuobsError, OSError) as error:
+            status = (
+                404
+                if isinstance(error, RunNotFoundError)
+                else 400
+                if isinstance(error, SettingError)
+                else 409
+            )
+            body = {"error": str(error)}
+        return Response(to_json(body), status, media_type="application/json")
+
+    return endpoint
+
+
+class Dashboard:
+    def __init__(self, store: Store) -> None:
+        self._library = Library(store)
+        self._viewer: tuple[Path, Viewer] | None = None
+
+    def runs(self, request: Request) -> Any:
+        store = self._library.store
+        return {
+            "store": store.location,
+            "runs": [run._as_json() for run in summarise(store.cards())],
+        }
+
+    def verdict(self, request: Request) -> Any:
+        return self._library.verdict(request.query_params.get("run", ""))
+
+    def differences(self, request: Request) -> Any:
+        runs = request.query_params.getlist("run")
+        if not 0 < len(runs) <= _MOST_COMPARED:
+            raise SettingError(f"Choose up to {_MOST_COMPARED} runs to compare.")
+        return comparison.differences([self._library.open(run).history for run in runs])
+
+    def view(self, name: str, request: Request) -> Any:
+        run = self._library.open(request.query_params.get("run", ""))
+        with contextlib.nullcontext() if name in ("header", "profile") else run.lock:
+            return VIEWS[name](run, request.query_params)
+
+    def capture(self, request: Request) -> Any:
+        query = request.query_params
+        history = self._library.open(query.get("run", "")).history.refreshed()
+        if "seconds" in query:
+            asked = requesting.ask(
+                history, seconds=parsing.parse("seconds", parsing.amount, query["seconds"])
+            )
+        else:
+            asked = requesting.ask(
+                history, steps=parsing.parse("steps", parsing.count, query.get("steps"))
+            )
+        return {
+            "request": asked.request.id,
+            "first_step": asked.request.first_step,
+            "seconds": asked.seconds,
+        }
+
+    def open_in_xprof(self, request: Request) -> Any:
+        history = self._library.open(request.query_params.get("run", "")).history
+        capture = trace_files.choose_capture(history, request.query_params.get("capture"))
+        logdir, _ = trace_files.fetch(history, capture)
+        if self._viewer is None or self._viewer[0] != logdir:
+            self.close_viewer()
+            self._viewer = (logdir, Viewer(logdir))
+        return {"url": self._viewer[1].url}
+
+    def close_viewer(self) -> None:
+        if self._viewer:
+            self._viewer[1].close()
+            self._viewer = None
+
+
+def create_app(store: Store, token: str | None = None) -> Starlette:
+    dashboard, html = Dashboard(store), page()
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        yield
+        dashboard.close_viewer()
+
+    readers: dict[str, Callable[[Request], Any]] = {
+        n: functools.partial(dashboard.view, n) for n in VIEWS
+    }
+    readers |= {
+        "runs": dashboard.runs,
+        "verdict": dashboard.verdict,
+        "differences": dashboard.differences,
+    }
+    routes = [
+        Route("/", lambda request: HTMLResponse(html)),
+        *(Route(f"/api/{name}", _as_json(reader)) for name, reader in readers.items()),
+        Route("/api/capture", _as_json(dashboard.capture), methods=["POST"]),
+        Route("/api/xprof", _as_json(dashboard.open_in_xprof), methods=["POST"]),
+    ]
+    return Starlette(routes=routes, middleware=[Middleware(Guard, token=token)], lifespan=lifespan)

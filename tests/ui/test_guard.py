@@ -1,0 +1,61 @@
+import urllib.error
+import urllib.request
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.browser import serve_ui
+from support.processes import command, fetch
+from tpuobs.analysis.curves import curve
+from tpuobs.analysis.history import Series
+
+
+def status(url, method="GET", **headers):
+    named = {name.replace("_", "-"): value for name, value in headers.items()}
+    try:
+        fetch(urllib.request.Request(url, headers=named, method=method))
+    except urllib.error.HTTPError as error:
+        return error.code
+    return 200
+
+
+def test_other_hosts_origins_and_methods_are_refused():
+    url = serve_ui()
+    capture, json = f"{url}api/capture?run=../x&steps=1", {"Content_Type": "application/json"}
+    assert status(f"{url}api/runs") == status(url, Host="localhost:8000") == 200
+    assert status(url, Host="other.example") == 403
+    assert status(capture, "POST", Origin="http://other.example", **json) == 403
+    assert status(capture, "POST", Origin="null", **json) == 403
+    assert (status(capture), status(capture, "POST")) == (405, 415)
+    assert status(capture, "POST", Origin=url.rstrip("/"), **json) == 404  # no such run
+
+
+def test_any_address_but_loopback_needs_a_token_and_then_every_request_does():
+    assert "--token" in command("ui", "--host", "0.0.0.0", status=2).stderr
+    url = serve_ui(env={"TPUOBS_TOKEN": "0123456789"})
+    assert status(url) == status(f"{url}api/runs?token=wrong") == 401
+    assert status(f"{url}api/runs", Authorization="Bearer 0123456789", Host="any.example") == 200
+    with urllib.request.build_opener(urllib.request.HTTPCookieProcessor()).open(
+        f"{url}?token=0123456789"
+    ) as reply:
+        assert (reply.status, reply.url) == (200, url)
+
+
+@given(
+    st.lists(st.floats(-1e9, 1e9) | st.sampled_from([np.nan, np.inf]), max_size=60),
+    st.integers(1, 8),
+)
+def test_a_curve_shows_only_real_points_and_keeps_the_extremes(values, buckets):
+    steps = np.arange(len(values))
+    drawn = curve(Series(steps, steps.astype(float), np.array(values)), buckets)
+    shown = {
+        step: value
+        for step, value in zip(drawn["step"], drawn["value"], strict=True)
+        if value is not None
+    }
+    finite = {step: value for step, value in enumerate(values) if np.isfinite(value)}
+    assert shown.items() <= finite.items()
+    for extreme in (min, max):
+        assert extreme(shown.values(), default=None) == extreme(finite.values(), default=None)
+    assert [mark["step"] for mark in drawn["non_finite"]] == sorted({*steps} - {*finite})
