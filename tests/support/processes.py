@@ -38,7 +38,9 @@ def eventually(condition, seconds=PATIENCE):
 
 def program(name, install):
     """The path of an outside program. Missing, it skips the test, or fails it in CI."""
-    if found := shutil.which(name, path=f"{ROOT}/.tools/usr/bin:{ROOT}/.tools/k8s/bin:{os.environ['PATH']}"):
+    if found := shutil.which(
+        name, path=f"{ROOT}/.tools/usr/bin:{ROOT}/.tools/k8s/bin:{os.environ['PATH']}"
+    ):
         return found
     message = f"{name} is not installed. Install it with: {install}"
     return pytest.fail(message) if os.environ.get("CI") == "true" else pytest.skip(message)

@@ -54,12 +54,15 @@ class Collecting:
             self._alarms.update(runs, self.readings.journals)
         wanted = self._addresses(runs)
         if wanted:
-            cards = (card for cards in runs.values() for card in cards)
-            self._run_samples = (as_of, self._run_series.update(cards, self._alarms.raised))
+            self.show(runs, as_of)
         for address in set(self._servers) - wanted:
             self._servers.pop(address).close()
         for address in wanted - set(self._servers):
             self._serve(address)
+
+    def show(self, runs: Runs, as_of: float) -> None:
+        cards = (card for cards in runs.values() for card in cards)
+        self._run_samples = (as_of, self._run_series.update(cards, self._alarms.raised))
 
     def _addresses(self, runs: Runs) -> set[str]:
         own = self._options.listen or DEFAULT_LISTEN

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import signal
 import time
 
@@ -23,6 +24,7 @@ _TICK = 0.5
 # Within Kubernetes' default grace period of 30 s.
 _DRAIN_SECONDS = 20.0
 _STUCK_SECONDS = 60.0
+_SCRAPED_LATELY_SECONDS = 120.0
 
 
 class Sidecar:
@@ -135,6 +137,22 @@ class Sidecar:
             if all(route.is_refused(card) for route in routes for card in route.unsent):
                 break
             time.sleep(0.05)
+        if self._stopping and "KUBERNETES_SERVICE_HOST" in os.environ:
+            self._await_last_scrape(deadline)
         for route in routes:
             log.warning("not everything has reached %s; `tpuobs sync` sends it", route.destination)
         self._health.close()
+
+    def _await_last_scrape(self, deadline: float) -> None:
+        """A pod's sidecar is stopped as soon as the trainer ends. Unscraped, the run looks lost."""
+        runs, scraped = self._watcher.runs, self._scraped_as_of()
+        ended = any(
+            c.role == "trainer" and c.closed and c.seen > scraped - 2 for c in self._own_cards(runs)
+        )
+        if not (self._collecting and ended and scraped > time.time() - _SCRAPED_LATELY_SECONDS):
+            return
+        self._collecting.show(runs, as_of := time.time())
+        log.info("waiting for a last scrape")
+        while time.monotonic() < deadline and self._scraped_as_of() < as_of:
+            time.sleep(0.1)
+        time.sleep(0.2)  # for the reply to be sent
