@@ -3,9 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 # Nothing here needs a cloud account, so the look-ups that libraries make by default are off.
-OFFLINE := RAY_USAGE_STATS_ENABLED=0 TPU_SKIP_MDS_QUERY=true NO_GCE_CHECK=true
+OFFLINE := RAY_USAGE_STATS_ENABLED=0 TPU_SKIP_MDS_QUERY=true NO_GCE_CHECK=true \
+	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 
-.PHONY: setup demo test lint pins
+.PHONY: setup demo test lint pins bench
 
 setup: $(INSTALLED)
 
@@ -31,3 +32,12 @@ lint: $(INSTALLED)
 pins: $(INSTALLED)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra all --group dev \
 		--no-header --no-annotate pyproject.toml --output-file requirements-dev.txt
+
+# The peers have an environment of their own, since their pins conflict with ours.
+.venv-peers/.installed: benchmarks/requirements-peers.txt $(INSTALLED)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-peers
+	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python --requirement $<
+	@touch $@
+
+bench: .venv-peers/.installed
+	.ci/isolated $(BIN)/python benchmarks/peers.py .venv-peers/bin/python

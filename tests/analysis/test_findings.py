@@ -6,9 +6,12 @@ import pytest
 import tpuobs
 from support.generated import Attempt
 from tpuobs.model import catalogue as c
+from tpuobs.model import records
 
 LATER = slice(100, None)
 GIB = 2**30
+CAPTURE = {"capture": "c", "state": "done", "first_step": 100, "last_step": 160, "options": {}}
+CAPTURE |= {"reason": None, "request": None}
 
 
 def compiles(run, steps, seconds=0.5, function="train_step"):
@@ -156,7 +159,7 @@ QUIET = {
                 0,
                 {
                     "kind": "capture",
-                    "values": {"state": "done", "first_step": 100, "last_step": 160},
+                    "values": CAPTURE,
                 },
             )
         ),
@@ -172,7 +175,7 @@ QUIET = {
         0, c.ICI_LINK, [0, 2, 0], link="a"
     ),
     "a user's event of the same name": lambda r: r.notes[0].append(
-        (0, 0, {"kind": "event", "name": "wrong_backend", "source": "user"})
+        (0, 0, records.event("wrong_backend", 0, 0, {}, source="user"))
     ),
     "one version": lambda r: environments(r, "1111"),
     "batched calls": lambda r: calls(r, 500, 0.01, 0.1, 1e6),

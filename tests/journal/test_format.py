@@ -10,7 +10,7 @@ from tpuobs.journal import cards, frames, segment
 from tpuobs.journal.follower import Cursor, Follower
 from tpuobs.journal.segment import NewerFormatError, Segment
 from tpuobs.journal.writer import JournalWriter
-from tpuobs.model import layout
+from tpuobs.model import layout, records
 from tpuobs.model.records import Card, Column, as_labels
 
 any_text = st.text(st.characters(), max_size=8)
@@ -21,7 +21,7 @@ columns = st.lists(
     unique=True,
 ).map(tuple)
 rows = columns.flatmap(lambda c: st.tuples(st.just(c), st.tuples(*[st.floats()] * (len(c) + 2))))
-notes = st.builds(dict, kind=st.just("event"), time=st.integers(0, 9), text=st.text(max_size=8))
+notes = st.builds(dict, kind=st.just("memo"), time=st.integers(0, 9), text=st.text(max_size=8))
 flushes = st.lists(st.lists(rows | notes, max_size=4), max_size=6)
 
 LOSS = (Column("loss"),)
@@ -110,7 +110,7 @@ def test_a_flipped_byte_anywhere_loses_only_its_frame_and_is_reported(five_frame
 
 
 def test_damage_to_a_sealed_segment_loses_one_table(five_frames):
-    decoded = Segment.decode(five_frames[0] + segment.encode_note({"kind": "event", "time": 1}))
+    decoded = Segment.decode(five_frames[0] + segment.encode_note({"kind": "memo", "time": 1}))
     sealed = decoded.sealed()
     for at in range(len(sealed)):
         damaged = Segment.decode(sealed[:at] + bytes([sealed[at] ^ 4]) + sealed[at + 1 :])
@@ -153,7 +153,7 @@ def test_a_write_that_fails_part_way_is_finished_later_without_repeats(tmp_path,
 
     for name in "abc":
         writer.add_row((Column(name),), 1, 0.0, [2.0])
-        writer.add_note({"kind": "event", "time": 1, "name": name})
+        writer.add_note({"kind": "memo", "time": 1, "name": name})
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(os, "pwrite", filling)
         writer.flush()
@@ -175,3 +175,13 @@ def test_a_follower_steps_over_freed_segments(tmp_path):
         (tmp_path / layout.sealed_path("ab12", number)).unlink()
     found, _ = read_all(Follower(tmp_path, "ab12"))
     assert [struct.unpack("3d", row)[0] for _, row in found] == [2, 3]
+
+
+def test_a_note_or_card_of_the_wrong_shape_is_damage():
+    compiled = records.event("compile", 1.0, 0, {"function": "f", "seconds": 1.0})
+    wrong = [compiled | {"fields": {}}, compiled | {"step": "1"}, {"kind": "config", "time": 1}]
+    decoded = Segment.decode(b"".join(map(segment.encode_note, [compiled, *wrong])))
+    assert (decoded.notes, decoded.damaged_bytes > 0) == ([compiled], True)
+    assert cards.decode_card(cards.encode_card(Card("ab12", "run")))
+    for field in ({"writer": "../x"}, {"rank": None}, {"seen": 1e300}, {"dropped": {"a": "b"}}):
+        assert not cards.decode_card(cards.encode_card(Card(**{"writer": "a", "run": "r"} | field)))

@@ -80,7 +80,13 @@ def _finding(finding: Finding, several_attempts: bool) -> Any:
 def _report(diagnosis: Diagnosis, history: History) -> None:
     findings = [_finding(finding, len(history.attempts) > 1) for finding in diagnosis.findings]
     healthy = not findings and output.text("No faults found.", "green")
-    output.show(_headline(diagnosis), _ledger(diagnosis), healthy, *findings, *diagnosis.notes)
+    output.show(
+        _headline(diagnosis),
+        diagnosis.goodput is not None and _ledger(diagnosis),
+        healthy,
+        *findings,
+        *diagnosis.notes,
+    )
 
 
 def _watch(history: History, diagnosis: Diagnosis, hook: Webhook | None, json: bool) -> Diagnosis:

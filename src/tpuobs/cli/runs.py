@@ -130,7 +130,7 @@ def _pace(summary: dict[str, Any]) -> Any:
     rows = [
         (_PACE[name][0], _PACE[name][1](value)) for name, value in summary["performance"].items()
     ]
-    return output.table((f"PACE ({summary['timing']}-timed)", ">MEDIAN"), rows)
+    return output.table((f"PACE (lowest rank, {summary['timing']}-timed)", ">MEDIAN"), rows)
 
 
 def _profiles(summary: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import os
 import time
 from pathlib import Path
 
-from tpuobs.journal import frames, locks, segment
+from tpuobs.journal import frames, locks, segment, shapes
 from tpuobs.model import layout
 from tpuobs.model.records import Card
 
@@ -29,8 +29,7 @@ def decode_card(data: bytes) -> Card | None:
                 card = Card.from_dict(stored)
             except (ValueError, LookupError, TypeError, RecursionError):
                 return None
-            # The writer id becomes part of file names.
-            return card if str(card.writer).isalnum() else None
+            return card if shapes.is_sound_card(card) else None
     return None
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tpuobs.journal import frames
+from tpuobs.journal import frames, shapes
 from tpuobs.model.errors import TpuobsError
 from tpuobs.model.records import Column, Columns, Note, Table
 
@@ -143,7 +143,7 @@ class Segment:
 
     def _add_note(self, encoded: bytes) -> None:
         note = json.loads(encoded)
-        if not (isinstance(note["kind"], str) and isinstance(note["time"], int | float)):
+        if not (isinstance(note, dict) and shapes.is_sound_note(note)):
             raise ValueError("not a note")
         self.notes.append(note)
 

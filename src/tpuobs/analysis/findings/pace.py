@@ -108,7 +108,7 @@ def _straggler(
 ) -> Finding:
     card, gap = blocks.lineup.ranks[index].journal.card, float(np.median(excess[episode]))
     share = gap / float(np.median(blocks.step_time[episode]))
-    message = f"Every step waits {spelling.duration(gap)} ({share:.0%} of it) for {who(card)}"
+    message = f"Every step waits {spelling.duration(gap)} ({share:.0%} of the step) for {who(card)}"
     evidence = {"gap_over_peers": gap}
     if loader:
         own, peers = (float(np.median(wait[episode])) for wait in loader)

@@ -1,0 +1,54 @@
+"""What recording six pending arrays, with all marks, does to a JAX loop on the emulated device."""
+
+import statistics
+import time
+
+import jax
+from common import NAMES, report
+
+import tpuobs
+from standins import device
+
+STEPS = 300
+
+
+@jax.jit
+def train_step(state, seconds):
+    state, loss = device.step(state, seconds)
+    return state, {name: loss + n for n, name in enumerate(NAMES)}
+
+
+def loop(run, seconds):
+    """Wall and CPU seconds a step."""
+    state, began, cpu = device.initial_state(), time.perf_counter(), time.process_time()
+    for _ in tpuobs.batches(range(STEPS)) if run else range(STEPS):
+        if run:
+            with run.step(next(numbers)):
+                state, metrics = train_step(state, seconds)
+                run.log(metrics)
+        else:
+            state, metrics = train_step(state, seconds)
+    state.block_until_ready()
+    wall = time.perf_counter() - began
+    if run:
+        run.flush()
+    return wall / STEPS, (time.process_time() - cpu) / STEPS
+
+
+def compare(seconds):
+    pairs = []
+    for _ in range(3):
+        bare = loop(None, seconds)
+        with tpuobs.run("overhead", sidecar=True) as run:
+            time.sleep(1)
+            pairs.append((bare, loop(run, seconds)))
+    slower = statistics.median(ours[0] / bare[0] - 1 for bare, ours in pairs)
+    return slower, statistics.median(ours[1] - bare[1] for bare, ours in pairs) * 1e6
+
+
+numbers = iter(range(10**9))
+jax.block_until_ready(train_step(device.initial_state(), 0.0))
+slower, _ = compare(0.02)
+report("A loop of 20 ms steps", f"{slower:+.2%}", "under 1% slower", slower < 0.01)
+_, cpu = compare(0.01)
+report("The trainer's CPU a step, at 100 steps a second", f"{cpu:.0f} us", "500 us", cpu <= 500)

@@ -1,0 +1,64 @@
+"""tpuobs beside other libraries, on the same work. `make bench` installs them and runs this.
+
+usage: peers.py PYTHON_OF_THE_PEERS
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from common import SCRATCH, report
+
+from standins.cloud_logging import serve
+from support.processes import finish, start
+
+WITH_HISTORY = ("mldiagnostics", "wandb", "mlflow", "trackio", "tensorboardx")
+QUIET = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_OFFLINE": 1}
+COLUMNS = {
+    "open_ms": "open ms",
+    "startup_cpu": "start CPU s",
+    "idle_share": "idle CPU",
+    "tight_us": "tight us",
+    "paced_us": "100 Hz us",
+    "cpu_us": "CPU us/step",
+    "bytes": "bytes/value",
+}
+
+requests = []
+write = {"WriteLogEntries": lambda raw, context: requests.append(len(raw)) or b""}
+server, address = serve({"google.logging.v2.LoggingServiceV2": write}, 10_000_000)
+print(f"{'':14}" + "".join(f"{title:>13}" for title in COLUMNS.values()))
+found = {}
+for name in ("empty", "ours", "gauges", *WITH_HISTORY):
+    (SCRATCH / name).mkdir()
+    python = Path(sys.argv[1]).absolute() if name in WITH_HISTORY else sys.executable
+    variables = QUIET | {"LOGGING_STAND_IN": address, "HOME": SCRATCH}
+    script = Path(__file__).absolute().with_name("peer_loop.py")
+    printed = finish(start(python, script, name, SCRATCH / name, env=variables, cwd=SCRATCH)).stdout
+    row = found[name] = json.loads(printed.partition("RESULT")[2].splitlines()[0])
+    row["cpu_us"] -= found["empty"]["cpu_us"] * (name != "empty")
+    if name == "mldiagnostics":
+        assert requests, "it sent nothing"
+        row["bytes"] = sum(requests) / (6 * 1320)  # on the wire
+    cells = (
+        f"{row[key]:>13.2%}" if key == "idle_share" else f"{row[key]:>13.2f}" for key in COLUMNS
+    )
+    print(f"{'tpuobs' if name == 'ours' else name:14}" + "".join(cells), flush=True)
+print("Each CPU figure a step includes idle CPU, and is above the empty loop's.")
+
+ours = found["ours"]
+for what, key, peers, share in (
+    ("Caller's time, tight loop", "tight_us", ["gauges"], 1),
+    ("Caller's time at 100 steps a second", "paced_us", WITH_HISTORY, 1 / 5),
+    ("CPU a step, the sidecar included", "cpu_us", WITH_HISTORY, 1 / 4),
+):
+    best = min(peers, key=lambda name: found[name][key])
+    ratio = ours[key] / found[best][key]
+    report(what, f"{ours[key]:.1f} us, {ratio:.2f} of {best}'s", f"{share:.2f}", ratio <= share)
+report(
+    "The sidecar's start-up",
+    f"{ours['children_cpu']:.2f} s of CPU",
+    "0.3 s",
+    ours["children_cpu"] <= 0.3,
+)
+report("Importing and opening a run", f"{ours['open_ms']:.0f} ms", "50 ms", ours["open_ms"] <= 50)
