@@ -14,7 +14,8 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tpuobs needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement requirements-dev.txt --editable .
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python \
+		--requirement requirements-dev.txt --editable .
 	@touch $@
 
 demo: $(INSTALLED)
@@ -36,8 +37,9 @@ pins: $(INSTALLED)
 # The peers have an environment of their own, since their pins conflict with ours.
 .venv-peers/.installed: benchmarks/requirements-peers.txt $(INSTALLED)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-peers
-	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python --requirement $<
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-peers/bin/python --requirement $<
 	@touch $@
 
 bench: .venv-peers/.installed
+	$(BIN)/python -m compileall -q src
 	.ci/isolated $(BIN)/python benchmarks/peers.py .venv-peers/bin/python

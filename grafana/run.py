@@ -90,8 +90,6 @@ def dashboard():
             "s",
             "host gap",
             f"sort_desc(max by (instance, rank, host) ({GAP_BY_HOST}))",
-            f"host) ({of_run('host_gap_seconds')} * on (job, instance, run, "
-            f"rank) group_left (host) {of_run('info')}))",
             ("instance", "tpuobs-host"),
             8,
         ),

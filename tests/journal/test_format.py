@@ -60,8 +60,8 @@ def test_any_records_round_trip_once_through_sealing(tmp_path_factory, written, 
         found_notes.extend(more_notes)
         return follower.cursor
 
-    for records in written:
-        for record in records:
+    for flush in written:
+        for record in flush:
             if isinstance(record, dict):
                 writer.add_note(record)
             else:
@@ -71,7 +71,7 @@ def test_any_records_round_trip_once_through_sealing(tmp_path_factory, written, 
     writer.close()
     catch_up()
 
-    flat = [record for records in written for record in records]
+    flat = [record for flush in written for record in flush]
     assert found_notes == [record for record in flat if isinstance(record, dict)]
     assert sorted(found_rows) == sorted((r[0], bits(r[1])) for r in flat if isinstance(r, tuple))
 

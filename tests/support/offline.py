@@ -28,3 +28,5 @@ def go_offline():
     for name in [name for name in os.environ if name.upper().startswith(_INHERITED_SETTINGS)]:
         del os.environ[name]
     os.environ.update(OFFLINE)
+    # Without cached bytecode, each of the many child processes would compile JAX afresh.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
