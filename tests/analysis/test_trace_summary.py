@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -84,3 +85,11 @@ def test_a_file_that_is_no_trace_is_named(tmp_path):
     (tmp_path / "bad.xplane.pb").write_bytes(b"\xff" * 100)
     said = command("profile", "summary", tmp_path / "bad.xplane.pb", status=1).stderr
     assert "bad.xplane.pb is not an XProf trace" in said
+
+
+def test_with_neither_xprof_nor_a_jax_that_reads_traces_the_extra_is_named(tmp_path, monkeypatch):
+    trace = write_trace(tmp_path / "a.xplane.pb", [40])
+    monkeypatch.setitem(sys.modules, "xprof.profile_data", None)
+    monkeypatch.setattr("jax.profiler.ProfileData", None)  # as in JAX 0.6
+    with pytest.raises(ImportError, match="'xprof' extra"):
+        summarise([trace])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import os
 import re
@@ -162,14 +163,12 @@ def _add_memory_and_roofline(trace: Trace, path: Path) -> None:
 
 
 def _profile_data() -> Any:
-    try:
-        from xprof.profile_data import ProfileData
-    except ImportError:
-        try:
-            from jax.profiler import ProfileData
-        except ImportError:
-            raise MissingExtraError("Summarising a trace", "xprof") from None
-    return ProfileData
+    for module in ("xprof.profile_data", "jax.profiler"):
+        with contextlib.suppress(ImportError):
+            # Older JAX has the name, set to None.
+            if reader := getattr(importlib.import_module(module), "ProfileData", None):
+                return reader
+    raise MissingExtraError("Summarising a trace", "xprof")
 
 
 def read_trace(path: Path) -> Trace:
