@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tpuobs.model import layout
 
-_held: set[str] = set()
+# By device and inode, since a file can have several paths.
+_held: set[object] = set()
 _guard = threading.RLock()
 
 
@@ -25,9 +26,17 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
+def _identity(file: Path | int) -> tuple[int, int] | None:
+    try:
+        stat = os.stat(file)
+    except OSError:
+        return None
+    return stat.st_dev, stat.st_ino
+
+
 class Lock:
     def __init__(self, path: Path) -> None:
-        self._path = Path(os.path.realpath(path))
+        self._path = path
         self._descriptor: int | None = None
 
     @property
@@ -37,7 +46,7 @@ class Lock:
     def acquire(self) -> bool:
         """Takes the lock if it is free. Never waits."""
         with _guard:
-            if self.held or str(self._path) in _held:
+            if self.held or _identity(self._path) in _held:
                 return self.held
             layout.make_folder(self._path.parent)
             descriptor = layout.open_shared(self._path, os.O_RDWR)
@@ -48,26 +57,25 @@ class Lock:
                 if isinstance(error, BlockingIOError | PermissionError):
                     return False
                 raise
-            _held.add(str(self._path))
+            _held.add(_identity(descriptor))
             self._descriptor = descriptor
             return True
 
     def release(self) -> None:
         with _guard:
             if self._descriptor is not None:
+                _held.discard(_identity(self._descriptor))
                 os.close(self._descriptor)
-                _held.discard(str(self._path))
                 self._descriptor = None
 
 
 def is_locked(path: Path) -> bool | None:
     """Whether a live process holds the lock; None if there is no such lock to look at."""
-    real = os.path.realpath(path)
     with _guard:
-        if real in _held:
+        if _identity(path) in _held:
             return True
         try:
-            descriptor = os.open(real, os.O_RDONLY | os.O_CLOEXEC)
+            descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
         except OSError:
             return None
         try:
