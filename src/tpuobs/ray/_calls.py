@@ -5,6 +5,7 @@ Wrappers are pickled to Ray's workers, so they reach this process's state throug
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import itertools
@@ -20,8 +21,8 @@ from tpuobs.ray._tally import gather_into_runs, tally
 STAMP = "_tpuobs_sent"
 
 _STAMP_FORMAT = struct.Struct("<dd")  # when it was sent, and how many calls it stands for
-# An extra argument costs Ray tens of microseconds, so past this rate calls are sampled.
-_BURST, _STAMPS_PER_SECOND, _SAMPLE_EVERY = 500.0, 50.0, 31
+# An extra argument costs Ray a fifth of an empty call, so past this rate calls are sampled.
+_BURST, _STAMPS_PER_SECOND, _SAMPLE_EVERY = 250.0, 10.0, 31
 _REMEMBERED_CALLS = 20_000
 
 _inside: contextvars.ContextVar[bool] = contextvars.ContextVar("inside", default=False)
@@ -33,8 +34,9 @@ class _Sampler:
         self._allowance, self._at, self._calls = _BURST, 0.0, itertools.count(1)
 
     def weight(self, now: float) -> int:
-        refill = max(0.0, now - self._at) * _STAMPS_PER_SECOND
-        self._allowance, self._at = min(self._allowance + refill, _BURST), now
+        if now > self._at + 1 / _STAMPS_PER_SECOND:
+            refill = (now - self._at) * _STAMPS_PER_SECOND
+            self._allowance, self._at = min(self._allowance + refill, _BURST), now
         if self._allowance >= 1:
             self._allowance -= 1
             return 1
@@ -75,8 +77,10 @@ def _time_waits() -> None:
         try:
             return get_objects(references, *arguments, **keywords)
         finally:
-            ids = (each.binary() for each in references if hasattr(each, "binary"))
-            methods = set(filter(None, map(_methods_by_result.get, ids)))
+            methods = set()
+            for each in references:
+                if hasattr(each, "binary") and (method := _methods_by_result.get(each.binary())):
+                    methods.add(method)
             for method in methods:
                 tally.blocked(method, (time.perf_counter() - began) / len(methods))
 
@@ -100,16 +104,16 @@ def begin(method: str, actor: str | None, args: tuple[Any, ...], kwargs: dict[st
     stamp = kwargs.pop(STAMP, None)
     if stamp is None and _inside.get():
         return None
-    now, queued = time.time(), 0.0
-    tally.first_start = tally.first_start or now
+    queued, size = 0.0, 0
+    if tally.first_start is None:
+        tally.first_start = time.time()
     if stamp is not None:
         sent, weight = _STAMP_FORMAT.unpack(stamp)
         # Waiting for an actor to be created is not waiting in its queue.
-        queued = weight * max(0.0, now - (max(sent, tally.first_start) if actor else sent))
-    try:
-        size = sum(map(size_of, (*args[bool(actor) :], *kwargs.values())))
-    except Exception:  # an argument's own property failed
-        size = 0
+        queued = weight * max(0.0, time.time() - (max(sent, tally.first_start) if actor else sent))
+    if kwargs or len(args) > (1 if actor else 0):
+        with contextlib.suppress(Exception):  # an argument's own property failed
+            size = sum(map(size_of, (*args[bool(actor) :], *kwargs.values())))
     return _inside.set(True), tally.begin(method, actor, queued, size)
 
 
