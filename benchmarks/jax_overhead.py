@@ -3,8 +3,11 @@
 import statistics
 import time
 
+from common import FOLDER, NAMES, report  # first, since JAX reads its variables on import
+
+# isort: split
 import jax
-from common import NAMES, report
+from process_cpu import spent
 
 import tpuobs
 from standins import device
@@ -19,8 +22,7 @@ def train_step(state, seconds):
 
 
 def loop(run, seconds):
-    """Wall and CPU seconds a step."""
-    state, began, cpu = device.initial_state(), time.perf_counter(), time.process_time()
+    state, began = device.initial_state(), time.perf_counter()
     for _ in tpuobs.batches(range(STEPS)) if run else range(STEPS):
         if run:
             with run.step(next(numbers)):
@@ -32,16 +34,23 @@ def loop(run, seconds):
     wall = time.perf_counter() - began
     if run:
         run.flush()
-    return wall / STEPS, (time.process_time() - cpu) / STEPS
+    return wall
+
+
+def measure(run, seconds):
+    """Wall and CPU seconds a step."""
+    wall, cpu = spent(FOLDER, lambda: loop(run, seconds))
+    return wall / STEPS, cpu / STEPS
 
 
 def compare(seconds):
     pairs = []
-    for _ in range(3):
-        bare = loop(None, seconds)
+    for _ in range(5):
+        bare = measure(None, seconds)
         with tpuobs.run("overhead", sidecar=True) as run:
-            time.sleep(1)
-            pairs.append((bare, loop(run, seconds)))
+            time.sleep(2)  # for the sidecar to start
+            pairs.append((bare, measure(run, seconds)))
+        time.sleep(3)  # and to exit
     slower = statistics.median(ours[0] / bare[0] - 1 for bare, ours in pairs)
     return slower, statistics.median(ours[1] - bare[1] for bare, ours in pairs) * 1e6
 
@@ -51,4 +60,6 @@ jax.block_until_ready(train_step(device.initial_state(), 0.0))
 slower, _ = compare(0.02)
 report("A loop of 20 ms steps", f"{slower:+.2%}", "under 1% slower", slower < 0.01)
 _, cpu = compare(0.01)
-report("The trainer's CPU a step, at 100 steps a second", f"{cpu:.0f} us", "500 us", cpu <= 500)
+report(
+    "CPU a step at 100 steps a second, the sidecar included", f"{cpu:.0f} us", "500 us", cpu <= 500
+)

@@ -4,8 +4,10 @@ usage: peers.py PYTHON_OF_THE_PEERS
 """
 
 import json
+import statistics
 import sys
 from pathlib import Path
+from tempfile import mkdtemp
 
 from common import SCRATCH, report
 
@@ -27,15 +29,22 @@ COLUMNS = {
 requests = []
 write = {"WriteLogEntries": lambda raw, context: requests.append(len(raw)) or b""}
 server, address = serve({"google.logging.v2.LoggingServiceV2": write}, 10_000_000)
+
+
+def measure(script, name):
+    python = Path(sys.argv[1]).absolute() if name in WITH_HISTORY else sys.executable
+    command = (python, Path(__file__).absolute().with_name(script), name, mkdtemp(dir=SCRATCH))
+    variables = QUIET | {"LOGGING_STAND_IN": address, "HOME": SCRATCH}
+    printed = finish(start(*command, env=variables, cwd=SCRATCH)).stdout
+    return json.loads(printed.partition("RESULT")[2].splitlines()[0])
+
+
 print(f"{'':14}" + "".join(f"{title:>13}" for title in COLUMNS.values()))
 found = {}
 for name in ("empty", "ours", "gauges", *WITH_HISTORY):
-    (SCRATCH / name).mkdir()
-    python = Path(sys.argv[1]).absolute() if name in WITH_HISTORY else sys.executable
-    variables = QUIET | {"LOGGING_STAND_IN": address, "HOME": SCRATCH}
-    script = Path(__file__).absolute().with_name("peer_loop.py")
-    printed = finish(start(python, script, name, SCRATCH / name, env=variables, cwd=SCRATCH)).stdout
-    row = found[name] = json.loads(printed.partition("RESULT")[2].splitlines()[0])
+    opening = statistics.median(measure("peer_loggers.py", name) for _ in range(5))
+    requests.clear()
+    row = found[name] = measure("peer_loop.py", name) | {"open_ms": opening}
     row["cpu_us"] -= found["empty"]["cpu_us"] * (name != "empty")
     if name == "mldiagnostics":
         assert requests, "it sent nothing"
@@ -54,7 +63,9 @@ for what, key, peers, share in (
 ):
     best = min(peers, key=lambda name: found[name][key])
     ratio = ours[key] / found[best][key]
-    report(what, f"{ours[key]:.1f} us, {ratio:.2f} of {best}'s", f"{share:.2f}", ratio <= share)
+    report(
+        what, f"{ours[key]:.1f} us, {ratio:.2f} of that of {best}", f"{share:.2f}", ratio <= share
+    )
 report(
     "The sidecar's start-up",
     f"{ours['children_cpu']:.2f} s of CPU",

@@ -54,7 +54,7 @@ def latest_rows(name: str, parts: list[Floats]) -> NDArray[np.intp] | slice:
     steps = np.concatenate(parts) if len(parts) != 1 else parts[0]
     if is_reading(name) or np.all(steps[1:] > steps[:-1]):
         return slice(None)
-    if name in (catalogue.STEPS, catalogue.PHASE_SECONDS):  # time once spent stays spent
+    if name in catalogue.LEDGER:  # time once spent stays spent
         return slice(None)
     stands = np.ones(len(steps), dtype=bool)
     if is_own(name):  # timed over windows, which end at different steps each time

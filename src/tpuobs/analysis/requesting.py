@@ -18,7 +18,6 @@ from tpuobs.model.records import Card
 # How long a request may take to reach a trainer, with room to spare.
 _LOCAL_SECONDS = 3.0
 _RELAYED_SECONDS = 15.0
-_STEPS_AHEAD = 32
 
 
 class Asked(NamedTuple):
@@ -42,7 +41,7 @@ def first_step(cards: Sequence[Card], now: float) -> int | None:
             continue
         age = min(max(now - card.seen, 0.0), limits.HEARTBEAT_SECONDS)
         delay = age + (_LOCAL_SECONDS if card.holds_lock else _RELAYED_SECONDS)
-        ahead = _STEPS_AHEAD if card.timing == "device" else 0
+        ahead = limits.STEPS_AHEAD if card.timing == "device" else 0
         position = max(card.dispatched_step, (card.last_step or 0) + ahead)
         reached.append((position + 1.25 * delay / step_time, card.dispatched_step, card))
     if not reached:

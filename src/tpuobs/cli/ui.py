@@ -50,11 +50,10 @@ def ui(
     import uvicorn
 
     from tpuobs.store import open_store
-    from tpuobs.ui.guard import is_loopback
     from tpuobs.ui.server import create_app
 
     host, token = host.strip().strip("[]").lower(), parsing.setting("token", _token, token)
-    if token is None and not is_loopback(host):
+    if token is None and not parsing.is_loopback(host):
         raise SettingError(f"--host {host} can be reached by others. Set --token or TPUOBS_TOKEN.")
     opened, listening = open_store(store), _listen(host, port)
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

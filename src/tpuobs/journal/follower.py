@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -104,10 +103,9 @@ class Follower:
     def _next_after(self, number: int, tail_number: int | None) -> int | None:
         """Steps over segments that were freed once they were safe in a store."""
         try:
-            sealed = map(layout.parse_sealed, os.listdir(self._folder / layout.JOURNAL))
+            numbers = layout.sealed_numbers(self._folder, self._writer)
         except FileNotFoundError:
             return None
-        numbers = [found[1] for found in sealed if found and found[0] == self._writer]
         numbers += [] if tail_number is None else [tail_number]
         first = min((n for n in numbers if n >= number), default=number)
         return first if first > number else None

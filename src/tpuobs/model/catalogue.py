@@ -76,6 +76,8 @@ TFLOPS = "perf/tflops_per_device"
 MFU = "perf/mfu"
 STEPS = "perf/steps"
 PHASE_SECONDS = "perf/phase_seconds"
+# Each row of these holds only the amount since the row before.
+LEDGER = (STEPS, PHASE_SECONDS)
 MEMORY_USED = "perf/device_memory_used_bytes"
 MEMORY_RESERVED = "perf/device_memory_reserved_bytes"
 MEMORY_LIMIT = "perf/device_memory_limit_bytes"
@@ -112,6 +114,7 @@ RAY_QUEUED = _run("ray_queued_seconds_total", "Time from those calls' submission
 RAY_RUNNING = _run("ray_running_seconds_total", "Time that those calls ran.", "perf/ray_running_seconds_total", "method")
 RAY_ARGUMENTS = _run("ray_argument_bytes_total", "Size of those calls' arguments.", "perf/ray_argument_bytes_total", "method")
 RAY_BLOCKED = _run("ray_blocked_seconds_total", "Time that callers waited for them in ray.get.", "perf/ray_blocked_seconds_total", "method")
+RAY_TOTALS = (RAY_CALLS, RAY_QUEUED, RAY_RUNNING, RAY_ARGUMENTS, RAY_BLOCKED)
 RAY_CONCURRENCY = _run("ray_concurrency", "The most calls that one process has run at once.", "perf/ray_concurrency", "method")
 RAY_BUSY = _run("ray_actor_busy_ratio", "Share of recent time with a call running, averaged over the class's actors.", "perf/ray_actor_busy_ratio", "actor")
 

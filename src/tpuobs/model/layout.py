@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import os
 import re
@@ -47,6 +46,12 @@ def parse_sealed(path: str) -> tuple[str, int] | None:
     return (match["writer"], int(match["number"])) if match else None
 
 
+def sealed_numbers(run_folder: Path, writer: str) -> list[int]:
+    """In order. Raises FileNotFoundError if the run has been removed."""
+    sealed = filter(None, map(parse_sealed, os.listdir(run_folder / JOURNAL)))
+    return sorted(number for owner, number in sealed if owner == writer)
+
+
 def capture_names(name: str) -> Iterator[str]:
     """The names to try in turn, so that no capture overwrites another."""
     yield name
@@ -59,6 +64,8 @@ def lock_path(name: str) -> str:
 
 
 def short_hash(text: str) -> str:
+    import hashlib  # it loads OpenSSL, which many runs never need
+
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:8]
 
 

@@ -20,3 +20,6 @@ LARGEST_STEP = 2**53
 
 # Seen through a store, a writer is alive while its card is younger than this.
 HEARTBEAT_SECONDS = 120.0
+
+# How many programs JAX lets a host dispatch before the device has run them.
+STEPS_AHEAD = 32

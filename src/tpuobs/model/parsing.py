@@ -5,6 +5,7 @@ Each parser raises ValueError saying what it accepts; `parse` adds the setting's
 
 from __future__ import annotations
 
+import ipaddress
 import math
 import os
 import re
@@ -179,3 +180,10 @@ def address(value: Any) -> str:
         raise ValueError("expected host:port, such as 127.0.0.1:10431")
     host = "127.0.0.1" if match[1] is None else match[1] or "0.0.0.0"
     return f"{host}:{int(match[2])}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

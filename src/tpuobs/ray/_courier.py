@@ -41,7 +41,7 @@ class Courier:
     def __init__(self, run: str, folder: Path, workers_folder: str | None) -> None:
         self._run, self._folder, self._workers_folder = run, folder, workers_folder
         self._nodes: dict[str, Any] = {}
-        self._fetched: set[tuple[str, Entry]] = set()
+        self._fetched: dict[tuple[str, str], Entry] = {}  # by node and path
 
     def visit(self, node: str) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -70,10 +70,9 @@ class Courier:
         if any((run_folder / layout.lock_path(writer)).exists() for writer in found):
             return  # that node's folder is this one
         for entry in entries:
-            if (node, entry) not in self._fetched and self._copy(self._nodes[node], entry):
-                self._fetched = {f for f in self._fetched if f[1].path != entry.path} | {
-                    (node, entry)
-                }
+            is_new = self._fetched.get((node, entry.path)) != entry
+            if is_new and self._copy(self._nodes[node], entry):
+                self._fetched[node, entry.path] = entry
         tails = {entry.path for entry in entries}
         for writer, card in found.items():
             if f"{self._run}/{layout.tail_path(writer)}" not in tails:

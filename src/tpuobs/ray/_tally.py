@@ -24,7 +24,6 @@ from tpuobs.recording import session as sessions
 
 _PUBLISH_SECONDS = 0.5
 _NAMESPACE = "tpuobs"
-_COUNTERS = (c.RAY_CALLS, c.RAY_QUEUED, c.RAY_RUNNING, c.RAY_ARGUMENTS, c.RAY_BLOCKED)
 CALLS, QUEUED, RUNNING, ARGUMENTS, BLOCKED, CONCURRENCY = range(6)
 
 
@@ -55,7 +54,8 @@ class Tally:
             running = self._running[method] = self._running[method] + 1
             totals[QUEUED] += queued
             totals[ARGUMENTS] += size
-            totals[CONCURRENCY] = max(totals[CONCURRENCY], running)
+            if running > totals[CONCURRENCY]:
+                totals[CONCURRENCY] = running
             if not self._active:
                 self._busy_since, self._actor = now, actor
             self._active += 1
@@ -141,7 +141,7 @@ class _Gatherer:
                 earlier = before["methods"].get(method) if before else None
                 if totals == earlier:
                     continue
-                for position, metric in enumerate(_COUNTERS):
+                for position, metric in enumerate(c.RAY_TOTALS):
                     column = _column(metric, method)
                     added = totals[position] - (earlier[position] if earlier else 0.0)
                     readings[column] = readings.get(column, 0.0) + added

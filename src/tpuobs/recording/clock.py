@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 
+from tpuobs.recording.performance import SHORT_STEP
 from tpuobs.recording.values import Pending
 
 _SHORTEST_SLEEP = 0.001
@@ -63,9 +64,11 @@ class DeviceClock:
             now = time.monotonic()
             if now - max(began, self._looked_ahead) > _LOOK_AHEAD_SECONDS:
                 self._look_ahead()
-            remainder = began + min(self._durations, default=0.0) - now
+            expected = min(self._durations, default=0.0)
+            # Short steps are timed together, so one early step's late stamp costs them nothing.
+            nap = (began + expected - now) * (0.9 if expected < SHORT_STEP else 0.5)
             # Once a step is overdue, the error is held to half a percent of its length.
-            sleep = max(remainder / 2, (now - began) / 200, _SHORTEST_SLEEP)
+            sleep = max(nap, (now - began) / 200, _SHORTEST_SLEEP)
             time.sleep(min(sleep, _LONGEST_SLEEP))
 
     def _look_ahead(self) -> None:

@@ -21,6 +21,7 @@ NOTE = 6  # note
 READINGS = 7  # values by column, time
 RENUMBER = 8  # nothing: the steps so far were not the loop's
 FLUSH = 9  # an Event to set once all before it is written
+NUMBERS = 10  # a dict of plain numbers, step, time, thread
 
 ITEM_BYTES = 256
 VALUE_BYTES = 48
@@ -56,6 +57,12 @@ class Inbox:
             "queue_full",
             f"the {spelling.size(limits.QUEUE_BYTES)} queue is full, so values are being dropped. "
             "The journal's disk is too slow, or the device has stopped.",
-            len(item[2]) + len(item[4] or ()) if item[0] == LOG else 1,
+            _values_in(item),
         )
         return False
+
+
+def _values_in(item: Item) -> int:
+    if item[0] == LOG:
+        return len(item[2]) + len(item[4] or ())
+    return len(item[2]) if item[0] == NUMBERS else 1

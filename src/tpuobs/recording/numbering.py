@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tpuobs.model import limits
@@ -22,7 +22,7 @@ class Numbering:
         self.counted = False  # the numbers so far are ours, not the user's
         self._faults = faults
         self._on_renumber = on_renumber
-        self._first_call: tuple[tuple[Any, ...], Labels] = ((), ())
+        self._first_call: tuple[Collection[Any], Labels] = ((), ())
         self._later_keys: set[tuple[Any, Labels]] = set()
 
     def begin_marks(self) -> None:
@@ -30,7 +30,7 @@ class Numbering:
             self._on_renumber()
         self.marked, self.counted = True, False
 
-    def given(self, step: int, keys: tuple[Any, ...], labels: Labels, ours: bool = False) -> None:
+    def given(self, step: int, keys: Collection[Any], labels: Labels, ours: bool = False) -> None:
         if self.marked:
             return
         if self.counted and not ours:
@@ -45,19 +45,17 @@ class Numbering:
         elif len(self._later_keys) < _MOST_CALLS:
             self._later_keys.update((key, labels) for key in keys)
 
-    def implied(self, keys: tuple[Any, ...], labels: Labels) -> int:
+    def implied(self, keys: Collection[Any], labels: Labels) -> int:
         """The open or latest `run.step`. Without those, a new step starts when a name repeats."""
         step = self.step
         if step is None:
             step, self.counted = 0, True
-        elif not self.marked and (
-            (keys, labels) == self._first_call or self._repeats(keys, labels)
-        ):
+        elif not self.marked and self._repeats(keys, labels):
             step += 1
         self.given(step, keys, labels, ours=True)
         return step
 
-    def _repeats(self, keys: tuple[Any, ...], labels: Labels) -> bool:
+    def _repeats(self, keys: Collection[Any], labels: Labels) -> bool:
         first_keys, first_labels = self._first_call
         if labels == first_labels and not set(keys).isdisjoint(first_keys):
             return True

@@ -14,7 +14,7 @@ from tpuobs.recording.faults import Faults
 from tpuobs.recording.intervals import Interval
 
 # One short step cannot be timed well from another thread, so those are timed together.
-_SHORT_STEP = 0.018
+SHORT_STEP = 0.018
 _WINDOW = 0.2
 _MOST_AMOUNTS = 200_000
 
@@ -95,7 +95,7 @@ class Performance:
         else:
             window.absorb(interval)
         stepping = window.seconds - window.interruptions if window.exposed else window.seconds
-        if stepping >= _WINDOW or stepping >= _SHORT_STEP * window.steps:
+        if stepping >= _WINDOW or stepping >= SHORT_STEP * window.steps:
             self._window = None
             self._write(window)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tpuobs.model import catalogue, layout, spelling
+from tpuobs.model import catalogue, layout, limits, spelling
 from tpuobs.recording import devices, identity, tracer
 from tpuobs.recording.tracer import CaptureError, Trace, TraceOptions
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 STOP_SECONDS = 30.0
 # Longer TPU traces are reported to pass 2 GB and lose their device events.
 _LONG_CAPTURE_SECONDS = 30.0
-_STEPS_AHEAD = 32
 
 
 @dataclass
@@ -144,7 +143,7 @@ class Profiler:
 
     def _device_seconds(self) -> float:
         step_time: float = self._session.card.latest.get(catalogue.STEP_TIME, 0.0)
-        return 120.0 + 2 * _STEPS_AHEAD * step_time
+        return 120.0 + 2 * limits.STEPS_AHEAD * step_time
 
     def _check_room(self) -> None:
         if self.active:

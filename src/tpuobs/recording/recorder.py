@@ -114,7 +114,15 @@ class Recorder:
         """Returns the bytes of queue that this frees."""
         kind, cost = item[0], item[1]
         sequencer = self.sequencer
-        if kind == kinds.LOG:
+        if kind == kinds.NUMBERS:
+            _, _, values, step, at, thread = item
+            if step > self._highest_step:
+                self._saw_step(step)
+            has_loss = self.scribe.write(
+                tuple(values), tuple(values.values()), (), step, at + self._wall_offset
+            )
+            sequencer.logged(step, at, thread, None, has_loss)
+        elif kind == kinds.LOG:
             _, _, keys, numbers, pending, step, labels, at, thread = item
             if type(step) is not int:
                 self._unread.append(Unread(pending, step, labels, cost, keys, numbers))

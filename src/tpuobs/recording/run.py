@@ -17,12 +17,11 @@ from tpuobs.model.records import Labels, as_labels
 from tpuobs.model.settings import PARSERS
 from tpuobs.recording import values as sorting
 from tpuobs.recording.exits import ExitWatch, at_child_exit
-from tpuobs.recording.inbox import ARRAY_BYTES, ITEM_BYTES, LOG, SPAN, VALUE_BYTES
+from tpuobs.recording.inbox import ARRAY_BYTES, ITEM_BYTES, LOG, NUMBERS, SPAN, VALUE_BYTES
 from tpuobs.recording.marks import PhaseMark, StepMark
 from tpuobs.recording.profile_block import ProfileBlock
 from tpuobs.recording.session import Session
 from tpuobs.recording.tracer import TraceOptions
-from tpuobs.recording.values import PLAIN_TYPES
 from tpuobs.recording.windows import Window
 
 T = TypeVar("T")
@@ -70,24 +69,23 @@ class Run:
             at = monotonic()
             if self._exit_watch.exit is not None:
                 self._exit_watch.forget_if_caught()
-            if type(values) is dict and PLAIN_TYPES.issuperset(
-                map(type, numbers := tuple(values.values()))
-            ):
-                keys, pending = tuple(values), None
+            # Between steps the caches are cold, and each builtin or call costs microseconds.
+            is_plain = type(values) is dict and labels is None
+            if is_plain:
+                values = values.copy()
+                for value in values.values():
+                    if type(value) is not float and type(value) is not int:
+                        is_plain = False
+                        break
+            if is_plain and values and (step is None or (type(step) is int and 0 <= step < 2**53)):
+                if step is None:
+                    step = session.numbering.implied(values, ())
+                else:
+                    session.numbering.given(step, values, ())
+                cost = ITEM_BYTES + VALUE_BYTES * len(values)
+                session.put((NUMBERS, cost, values, step, at, get_ident()))
             else:
-                found = sorting.Sorted(values, session.faults)
-                keys, numbers, pending = tuple(found.keys), tuple(found.numbers), found.pending
-            own_labels = _checked(labels) if labels else ()
-            if keys and pending is None and type(step) is int and abs(step) <= limits.LARGEST_STEP:
-                session.numbering.given(step, keys, own_labels)
-            elif keys and pending is None and step is None:
-                step = session.numbering.implied(keys, own_labels)
-            else:
-                step = _log_slowly(session, keys, numbers, pending, step, own_labels, at)
-                keys = ()
-            if keys:
-                cost = ITEM_BYTES + VALUE_BYTES * len(keys)
-                session.put((LOG, cost, keys, numbers, None, step, own_labels, at, get_ident()))
+                step = _log_anything(session, values, step, labels, at)
             if session.windows.watching and step is not None:
                 session.windows.logged(step)
         except SettingError as error:
@@ -269,16 +267,14 @@ def _checked(labels: Mapping[str, object]) -> Labels:
     return pairs
 
 
-def _log_slowly(
-    session: Session,
-    keys: tuple[Any, ...],
-    numbers: tuple[float, ...],
-    pending: sorting.Pending | None,
-    step: Any,
-    labels: Labels,
-    at: float,
+def _log_anything(
+    session: Session, values: Any, step: Any, given_labels: Mapping[str, object] | None, at: float
 ) -> int | None:
-    """Enqueues a call that has arrays or an unusual step. Returns the step, if it is known."""
+    """Enqueues a call with arrays, labels or unusual types. Returns the step, if it is known."""
+    found = sorting.Sorted(values, session.faults)
+    keys, numbers = tuple(found.keys), tuple(found.numbers)
+    pending: sorting.Pending | None = found.pending
+    labels = _checked(given_labels) if given_labels else ()
     all_keys = (*keys, *pending.keys) if pending else keys
     if not all_keys:
         return None

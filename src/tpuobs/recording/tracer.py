@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import shutil
 import sys
 import threading
 import time
@@ -96,6 +95,7 @@ class Trace:
 
     def stop(self, on_stopped: Callable[[Path | CaptureError], None]) -> None:
         """Stops on a thread that can be left behind. `on_stopped` must move the file away."""
+        import shutil
 
         def run() -> None:
             try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import itertools
@@ -15,8 +14,6 @@ from typing import Any
 from tpuobs.model import limits
 from tpuobs.model.records import Column
 from tpuobs.recording.faults import Faults
-
-PLAIN_TYPES = frozenset((float, int, bool))
 
 _DEEPEST = 16
 _DONATED = "was donated to a later step. Return it from the step as a separate output"
@@ -60,8 +57,10 @@ def are_ready(arrays: list[Any]) -> bool:
     # this, no Python code runs between the two calls, so no other thread can delete it there.
     readiness = map(_IS_READY, itertools.filterfalse(_IS_DELETED, arrays))
     for _ in arrays:
-        with contextlib.suppress(Exception):  # it failed, or was donated just now
+        try:
             return all(readiness)
+        except Exception:  # it failed, or was donated just now
+            continue
     return True
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import logging
 import os
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from google.cloud.logging_v2.types import WriteLogEntriesPartialErrors, WriteLog
 from grpc_status import rpc_status
 
 from tpuobs.journal.follower import Batch, Cursor
-from tpuobs.model import metadata
+from tpuobs.model import metadata, parsing
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.model.spelling import encodable
@@ -37,19 +36,11 @@ _PASSING_CODES = {
 }
 
 
-def _is_loopback(endpoint: str) -> bool:
-    host = endpoint.rpartition(":")[0].strip("[]")
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def _connect() -> tuple[Any, str | None]:
     """A client, and the project that its credentials belong to."""
     typed = os.environ.get("TPUOBS_CLOUD_LOGGING_ENDPOINT", "").strip().lower()
     endpoint = typed.rpartition("://")[2].rstrip("/")
-    if _is_loopback(endpoint):
+    if parsing.is_loopback(endpoint.rpartition(":")[0].strip("[]")):
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 2000)]
         channel = grpc.insecure_channel(endpoint, options)
         return LoggingServiceV2Client(

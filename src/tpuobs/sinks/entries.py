@@ -24,7 +24,6 @@ SUMMARY_SECONDS = 60.0
 _LARGEST_PAYLOAD = 200_000
 _BYTES_PER_FIELD = 24
 _SEVERITIES = {"info": "INFO", "warning": "WARNING", "error": "ERROR", "critical": "CRITICAL"}
-_LEDGER = (c.STEPS, c.PHASE_SECONDS)
 _SUMMARISED_READINGS = (c.DUTY_CYCLE, c.TENSORCORE, c.HBM_USED, c.THROTTLE, c.HOST_CPU)
 _SUMMARISED = {metric.journal for metric in (*_SUMMARISED_READINGS, c.HOST_MEMORY_USED)}
 _SUMMARISED |= {c.STEP_TIME, c.DATA_WAIT, c.HOST_GAP, c.MFU, c.MEMORY_USED}
@@ -77,13 +76,8 @@ def entries(card: Card, batch: Batch, all_ranks: bool) -> Iterator[Entry]:
             )
     for kind, group in _groups(batch, detailed):
         step = None if math.isnan(group.step) else int(group.step)
-        message = (
-            kind
-            if step is None
-            else f"step {step}"
-            if kind == "step"
-            else f"summary to step {step}"
-        )
+        lead = "step" if kind == "step" else "summary to step"
+        message = kind if step is None else f"{lead} {step}"
         for part, values in enumerate(_within_limit(group.values)):
             metrics = {name: json_number(value) for name, value in values.items()}
             payload = {"kind": kind, "message": message, "step": step, "metrics": metrics}
@@ -95,7 +89,7 @@ def _is_per_step(column: Column) -> bool:
         column.name.startswith(("host/", "perf/device_", "perf/ray_"))
         and column.name in c.BY_JOURNAL_NAME
     )
-    return not is_reading and column.name not in _LEDGER
+    return not is_reading and column.name not in c.LEDGER
 
 
 def _minutes(batch: Batch) -> Callable[[float], float]:

@@ -69,12 +69,8 @@ class Mirror(Sink):
 
     def _send_sealed(self, shipment: Shipment) -> bool:
         card, state = shipment.card, shipment.state
-        sealed = filter(
-            None, map(layout.parse_sealed, os.listdir(shipment.folder / layout.JOURNAL))
-        )
-        unsent = sorted(
-            n for writer, n in sealed if writer == card.writer and n >= state.cursor.segment
-        )
+        sealed = layout.sealed_numbers(shipment.folder, card.writer)
+        unsent = [number for number in sealed if number >= state.cursor.segment]
         for number in unsent[:_SEGMENTS_AT_A_TIME]:
             path = layout.sealed_path(card.writer, number)
             if not self._store.add(f"{card.run}/{path}", shipment.folder / path):

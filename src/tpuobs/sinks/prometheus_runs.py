@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +22,6 @@ USER_SERIES_PER_RUN = 1000
 _STEP_BOUNDS = (*(scale * 10.0**power for power in range(-2, 3) for scale in (1, 2, 5)), math.inf)
 # A sidecar that takes over reads only this much of a long journal.
 _CATCH_UP_SEGMENTS = 8
-_COUNTED_ELSEWHERE = (c.STEPS, c.PHASE_SECONDS)
 
 
 class _Trainer:
@@ -35,8 +33,7 @@ class _Trainer:
         self._events: Counter[str] = Counter({"compile": 0})
         self._buckets = [0.0] * len(_STEP_BOUNDS)
         self._stepping_seconds = self._steps = 0.0
-        sealed = filter(None, map(layout.parse_sealed, os.listdir(folder / layout.JOURNAL)))
-        newest = max((number for writer, number in sealed if writer == card.writer), default=0)
+        newest = max(layout.sealed_numbers(folder, card.writer), default=0)
         self._follower = Follower(folder, card.writer, Cursor(max(0, newest - _CATCH_UP_SEGMENTS)))
         self._complete = False
 
@@ -98,7 +95,7 @@ class _Trainer:
         yield from (Sample(c.RUN_FINDING, (*key, kind), 1) for kind in kinds)
         for column, (_, value) in self.latest.items():
             if metric := c.BY_JOURNAL_NAME.get(column.name):
-                if column.name not in _COUNTED_ELSEWHERE:
+                if column.name not in c.LEDGER:
                     labels = tuple(dict(column.labels).get(name, "") for name in metric.labels[2:])
                     yield Sample(metric, key + labels, value * metric.scale)
                 continue

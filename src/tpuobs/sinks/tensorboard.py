@@ -21,7 +21,6 @@ from tpuobs.model.spelling import encodable
 from tpuobs.sinks.base import Shipment, StreamSink
 from tpuobs.store.base import Store
 
-_LEDGER = (catalogue.STEPS, catalogue.PHASE_SECONDS)
 _STRING_TENSOR = 7
 
 
@@ -52,7 +51,7 @@ def _events(batch: Batch, with_user_values: bool) -> Iterator[Any]:
         tags = [
             (position, encodable(str(column)))
             for position, column in enumerate(table.columns, 2)
-            if column.name not in _LEDGER
+            if column.name not in catalogue.LEDGER
             and (with_user_values or column.name in catalogue.BY_JOURNAL_NAME)
         ]
         for row in table.rows() if tags else ():

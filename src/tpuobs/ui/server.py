@@ -26,6 +26,7 @@ from tpuobs.ui.page import page, to_json
 from tpuobs.ui.views import VIEWS
 
 _MOST_COMPARED = 8
+_STATUSES: dict[type, int] = {RunNotFoundError: 404, SettingError: 400}
 
 
 def _as_json(answer: Callable[[Request], Any]) -> Callable[[Request], Response]:
@@ -33,14 +34,7 @@ def _as_json(answer: Callable[[Request], Any]) -> Callable[[Request], Response]:
         try:
             status, body = 200, answer(request)
         except (TpuobsError, OSError) as error:
-            status = (
-                404
-                if isinstance(error, RunNotFoundError)
-                else 400
-                if isinstance(error, SettingError)
-                else 409
-            )
-            body = {"error": str(error)}
+            status, body = _STATUSES.get(type(error), 409), {"error": str(error)}
         return Response(to_json(body), status, media_type="application/json")
 
     return endpoint

@@ -13,7 +13,6 @@ _MANY_CALLS, _SOME_CALLS = 200, 10
 # Ray itself takes about a millisecond a call.
 _SMALL_SECONDS, _SMALL_BYTES = 0.01, 64 * 1024
 _LEAST_WAIT = 0.5
-_TOTALS = (c.RAY_CALLS, c.RAY_QUEUED, c.RAY_RUNNING, c.RAY_ARGUMENTS, c.RAY_BLOCKED)
 
 
 def find(case: Case) -> Iterator[Finding]:
@@ -21,7 +20,8 @@ def find(case: Case) -> Iterator[Finding]:
     for column in [column for column in journal.blocks if column.name == c.RAY_CALLS.journal]:
         method = column.labels[0][1]
         totals = (
-            journal.column(Column(metric.journal or "", column.labels))[2] for metric in _TOTALS
+            journal.column(Column(metric.journal or "", column.labels))[2]
+            for metric in c.RAY_TOTALS
         )
         calls, queued, running, size, blocked = (float(total[-1]) for total in totals)
         if calls < _SOME_CALLS or max(queued, blocked) < _LEAST_WAIT:

@@ -93,13 +93,17 @@ def _lost_host(
     ).on(first)
 
 
+def _headline(message: str) -> str:
+    return message.partition("\n")[0][:200]
+
+
 def _exception(case: Case, card: Card, note: Note, failure: str | None, alone: bool) -> Finding:
     fields = note["fields"]
     subject = f"The process of {who(card)}" if alone else "The run"
     return Finding(
         "runtime_error",
         case.severity_of_an_ending,
-        f"{subject} failed with {fields['type']}: {fields['message'].partition(chr(10))[0][:200]}",
+        f"{subject} failed with {fields['type']}: {_headline(fields['message'])}",
         failures.ADVICE.get(failure or "", "`tpuobs show` prints the traceback."),
         {"failure": failure, "traceback": fields.get("traceback")},
         step=note["step"],
@@ -119,7 +123,7 @@ def _runtime_failures(case: Case) -> Iterator[Finding]:
         yield Finding(
             "runtime_error",
             "warning" if survived else case.severity_of_an_ending,
-            f"{where}, libtpu reported: {note['fields']['message'].partition(chr(10))[0][:200]}",
+            f"{where}, libtpu reported: {_headline(note['fields']['message'])}",
             failures.ADVICE.get(failure, "Read `tpuobs logs`."),
             {"failure": failure, "hosts": hosts[:16], "reports": len(reports)},
             step=note["step"],
