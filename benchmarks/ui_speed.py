@@ -1,5 +1,6 @@
 """How long the dashboard takes to draw, from a server that has read nothing yet."""
 
+import statistics
 import time
 
 import numpy as np
@@ -7,17 +8,29 @@ from common import NAMES, SCRATCH, report
 
 from support.browser import chromium, serve_ui
 from support.generated import Attempt
-from support.processes import fetch
+from support.processes import end_all, fetch
+
+# Timed in the page: Playwright's own waits look only twice a second.
+DRAWN = """selector => new Promise(resolve => {
+    const look = () =>
+        document.querySelector(selector) ? resolve(performance.now()) : requestAnimationFrame(look);
+    look();
+})"""
+
+
+def seconds_to_draw(browser, store, route, selector):
+    url, page = serve_ui("--store", SCRATCH / store), browser.new_page()
+    fetch(url)
+    time.sleep(1)  # a new tab keeps Chromium busy for a moment, on the server's cores
+    page.goto(url + route)
+    seconds = page.evaluate(DRAWN, selector) / 1000
+    page.close()
+    end_all(SCRATCH)
+    return seconds
 
 
 def measure(browser, what, store, route, selector, target):
-    url, page = serve_ui("--store", SCRATCH / store), browser.new_page()
-    fetch(url)
-    began = time.perf_counter()
-    page.goto(url + route)
-    page.wait_for_selector(selector, state="attached")
-    seconds = time.perf_counter() - began
-    page.close()
+    seconds = statistics.median(seconds_to_draw(browser, store, route, selector) for _ in range(3))
     report(what, f"{seconds:.2f} s", f"{target} s", seconds < target)
 
 
