@@ -179,6 +179,7 @@ QUIET = {
     ),
     "one version": lambda r: environments(r, "1111"),
     "batched calls": lambda r: calls(r, 500, 0.01, 0.1, 1e6),
+    "a few quick calls that came at once": lambda r: calls(r, 16, 0.05, 0.004, 32768),
 }
 
 

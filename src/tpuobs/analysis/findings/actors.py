@@ -53,7 +53,7 @@ def find(case: Case) -> Iterator[Finding]:
                 "accelerator, and more actors only add to it."
             )
             yield Finding("small_calls", "warning", message, advice, evidence, seconds_lost=lost)
-        elif "." in method and queued > 2 * running and queued > _LEAST_WAIT:
+        elif "." in method and queued > 2 * running and lost > _LEAST_WAIT:
             message = f"Calls of {method} wait their turn: each spends {each}."
             advice = (
                 "Batch the calls, overlap them with max_concurrency, "
