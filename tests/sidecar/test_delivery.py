@@ -113,8 +113,8 @@ def test_a_healthy_close_has_delivered_everything_and_says_nothing(gcs, cloud_lo
 def test_sync_waits_for_a_live_runs_own_sidecar_to_send_what_was_written(tmp_path):
     store = tmp_path / "store"
     with tpuobs.run(id="live", store=store, sidecar=True) as run:
-        run.log({"loss": 0})
-        eventually(lambda: tpuobs.runs(store)[0].last_step == 0 or run.log({"loss": 0}))
+        run.log({"loss": 0}, 0)
+        eventually(lambda: tpuobs.runs(store)[0].last_step == 0)
         for step in (10**6, 10**6 + 1):
             run.log({"loss": 1}, step)
             run.flush()
