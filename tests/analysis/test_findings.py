@@ -150,6 +150,10 @@ QUIET = {
         "checkpoint", 0.2, [60, 160]
     ),
     "first compiles": lambda r: (compiles(r, [0, 1], 300), compiles(r, [100], 60, "eval_step")),
+    "steps that are all one named phase": lambda r: (
+        r.device.fill(0),
+        r.lose("rollout", 0.125, rank=0).lose("other", 0.0625, rank=1),
+    ),
     "a little slower": lambda r: slows(r, 1.08),
     "profiled steps": lambda r: (
         r.lose("other", 0.05, slice(100, 160), 0),

@@ -53,6 +53,10 @@ class Blocks:
 
         return np.stack([one(timing) for timing in self.lineup.ranks])
 
+    def worth_noting(self, share: float) -> Floats:
+        """The gap that is that share of a step. A block that was all named phases has none."""
+        return np.where(self.step_time > 0, np.maximum(share * self.step_time, _LEAST_GAP), np.inf)
+
     def episodes(self, flags: NDArray[np.bool_], least: int = 2) -> Iterator[slice]:
         return stretches(flags, least, bridge=1)
 
@@ -79,7 +83,7 @@ def find(case: Case) -> Iterator[Finding]:
     if len(blocks.rows) < 2:
         return
     data, other, wait = map(blocks.by_rank, ("data", "other", "data_wait"))
-    least = np.maximum(_STRAGGLER * blocks.step_time, _LEAST_GAP)
+    least = blocks.worth_noting(_STRAGGLER)
     gap_excess = _over_peers(data + other)
     # Where every loader is slow, one rank's gap can still stand out. Its wait then does not.
     by_loader = (_over_peers(data) > least) & (_over_peers(wait) > 0.5 * gap_excess)
@@ -97,7 +101,7 @@ def find(case: Case) -> Iterator[Finding]:
     # What a straggler costs is its own finding. What all ranks lose besides is this one.
     starved = np.where(explained, (gaps - _over_peers(gaps))[0], gaps.max(axis=0))
     share = thresholds.INPUT_BOUND if is_marked else _UNMARKED_GAP
-    for episode in blocks.episodes(starved > np.maximum(share * blocks.step_time, _LEAST_GAP)):
+    for episode in blocks.episodes(starved > blocks.worth_noting(share)):
         explained[episode] = True
         yield _input_bound(blocks, episode, starved, is_marked)
     yield from _slowdowns(case, blocks, explained)
