@@ -46,7 +46,8 @@ def is_own(name: str) -> bool:
 
 
 def whole_steps(steps: Floats) -> NDArray[np.int64]:
-    return np.where(np.isnan(steps), -1, steps).astype(np.int64)
+    unknown = np.isnan(steps)
+    return (np.where(unknown, -1, steps) if unknown.any() else steps).astype(np.int64)
 
 
 def latest_rows(name: str, parts: list[Floats]) -> NDArray[np.intp] | slice:
@@ -72,8 +73,9 @@ def merged(journals: Iterable[Journal], column: Column) -> Series:
     if not parts:
         return Series(np.empty(0, dtype=np.int64), np.empty(0), np.empty(0))
     rows = latest_rows(column.name, [part[0] for part in parts])
-    steps, times, values = (np.concatenate(arrays)[rows] for arrays in zip(*parts, strict=True))
-    return Series(whole_steps(steps), times, values)
+    joined = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+    steps, times, values = (array[rows] for array in joined)
+    return Series(whole_steps(steps), times.copy(), values)  # a journal's series share its times
 
 
 def _deep_update(target: dict[str, Any], update: Mapping[str, Any]) -> None:

@@ -51,6 +51,13 @@ class Timing:
     def phase(self, name: str) -> Floats:
         return self.phases.get(name, np.zeros(len(self.step)))
 
+    def share_steps_with(self, other: Timing) -> None:
+        """Ranks nearly always have the same rows, and one copy saves a large slice much memory."""
+        if np.array_equal(self.steps, other.steps) and np.array_equal(
+            self.step, other.step, equal_nan=True
+        ):
+            self.step, self.steps = other.step, other.steps
+
 
 def read_timing(journal: Journal) -> Timing:
     blocks = [rows for rows, _ in journal.blocks.get(Column(catalogue.STEPS), [])]
@@ -81,11 +88,16 @@ class Lineup:
     def __init__(self, history: History, attempt: Attempt) -> None:
         self.attempt = attempt
         journals = history.journals(attempt=attempt.number, role="trainer")
-        self.ranks = [read_timing(journal) for journal in journals]
+        self.ranks = [read_timing(journal) for journal in journals[:1]]
+        for timing in map(read_timing, journals[1:]):
+            timing.share_steps_with(self.ranks[0])
+            self.ranks.append(timing)
         self.reference = max(self.ranks, key=_extent)
 
     def aligned(self, timing: Timing, amounts: Floats) -> Floats:
         """A rank's amounts by row, shared out over the reference's rows."""
+        if timing.step is self.reference.step:
+            return amounts
         own, wanted = timing.position, self.reference.position
         if len(own) == len(wanted) and np.array_equal(own, wanted):
             return amounts
