@@ -121,7 +121,7 @@ def test_the_sidecar_outlives_ray_workers_and_finishes_their_uploads(gcs, folder
             with run.profile():
                 run.log({"loss": jnp.ones(8).sum()})
             run.flush()
-            while not list(Path(os.environ["TPUOBS_DIR"], name).glob(".local/sent/*")):
+            while not list(Path(os.environ["TPUOBS_DIR"], name).glob(".local/sent/*/*")):
                 time.sleep(0.1)
 
         @ray.remote(num_cpus=0)

@@ -54,7 +54,7 @@ class Progress:
 
 def load(run_folder: Path, destination: str, writer: str) -> Progress:
     try:
-        stored = json.loads((run_folder / _FOLDER / f"{destination}.{writer}").read_bytes())
+        stored = json.loads((run_folder / _FOLDER / destination / writer).read_bytes())
         sending = stored["sending"] and Cursor.from_json(stored["sending"])
         return Progress(
             **stored | {"cursor": Cursor.from_json(stored["cursor"]), "sending": sending}
@@ -68,12 +68,12 @@ def save(run_folder: Path, destination: str, writer: str, progress: Progress) ->
         "cursor": progress.cursor.to_json(),
         "sending": progress.sending and progress.sending.to_json(),
     }
-    path = layout.make_folder(run_folder / _FOLDER) / f"{destination}.{writer}"
+    path = layout.make_folder(run_folder / _FOLDER / destination) / writer
     layout.replace_file(path, json.dumps(stored).encode())
 
 
 def _begun(run_folder: Path, writer: str) -> list[str]:
-    return [path.stem for path in (run_folder / _FOLDER).glob(f"*.{writer}")]
+    return [path.parent.name for path in (run_folder / _FOLDER).glob(f"*/{writer}")]
 
 
 def beginning(run_folder: Path, writer: str) -> Progress:

@@ -48,8 +48,9 @@ def parse_sealed(path: str) -> tuple[str, int] | None:
 
 def sealed_numbers(run_folder: Path, writer: str) -> list[int]:
     """In order. Raises FileNotFoundError if the run has been removed."""
-    sealed = filter(None, map(parse_sealed, os.listdir(run_folder / JOURNAL)))
-    return sorted(number for owner, number in sealed if owner == writer)
+    prefix = f"{writer}."
+    names = [name for name in os.listdir(run_folder / JOURNAL) if name.startswith(prefix)]
+    return sorted(number for _, number in filter(None, map(parse_sealed, names)))
 
 
 def capture_names(name: str) -> Iterator[str]:

@@ -50,6 +50,7 @@ def send_everything(options: Options, patience: float) -> dict[str, Outcome]:
     errors: dict[Route, str | None] = {}
     moved: dict[Route, tuple[object, float]] = {}
     while True:
+        began = time.thread_time()
         runs = watcher.refresh(options.run)
         _ask_for_live_runs(runs, options, asked)
         delivery.update(runs)
@@ -70,7 +71,8 @@ def send_everything(options: Options, patience: float) -> dict[str, Outcome]:
             elif time.monotonic() - moved[route][1] > patience:
                 silence = f"Nothing was sent for {spelling.duration(patience)}. Try again."
                 errors[route] = _why(route, cards, states) or silence
-        time.sleep(0.1)
+        # Looking at thousands of writers would otherwise take more time than sending them.
+        time.sleep(min(max(0.1, 20 * (time.thread_time() - began)), 1.0))
     outcomes: dict[str, Outcome] = {}
     for route in sorted(errors, key=lambda route: str(route.destination)):
         outcome = outcomes.setdefault(str(route.destination), Outcome())
