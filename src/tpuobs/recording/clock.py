@@ -36,6 +36,12 @@ class DeviceClock:
             if self._starting.acquire(blocking=False):  # taken once, and never released
                 self._thread.start()
 
+    def catch_up(self) -> None:
+        """For a caller that has just waited for the device, which may end in mid-nap here."""
+        for pending in self._waiting.copy():
+            if pending.ready_at is None and pending.is_ready():
+                pending.ready_at = time.monotonic()
+
     def stop(self, timeout: float) -> None:
         self._stopped = True
         self._wake.set()

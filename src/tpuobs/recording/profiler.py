@@ -71,7 +71,7 @@ class Profiler:
             with self._edge(), self._turn:
                 self._check_room()
                 if wait:
-                    tracer.wait_for_device(self._device_seconds())
+                    self._wait_for_device(math.inf)
                 scratch = session.folder / layout.PRIVATE / f"trace-{os.urandom(4).hex()}"
                 capture.trace, capture.began = Trace(scratch, capture.wanted), time.monotonic()
                 self.active = capture
@@ -84,7 +84,7 @@ class Profiler:
         deadline = time.monotonic() + timeout
         with self._edge():
             if wait:
-                tracer.wait_for_device(min(self._device_seconds(), timeout / 2))
+                self._wait_for_device(timeout / 2)
             with self._turn:
                 if self.active is not capture or capture.trace is None:
                     return
@@ -141,9 +141,10 @@ class Profiler:
             self.at_an_edge = False
             self._session.span("profile", time.monotonic() - began)
 
-    def _device_seconds(self) -> float:
+    def _wait_for_device(self, timeout: float) -> None:
         step_time: float = self._session.card.latest.get(catalogue.STEP_TIME, 0.0)
-        return 120.0 + 2 * limits.STEPS_AHEAD * step_time
+        tracer.wait_for_device(min(120.0 + 2 * limits.STEPS_AHEAD * step_time, timeout))
+        self._session.clock.catch_up()
 
     def _check_room(self) -> None:
         if self.active:
