@@ -48,6 +48,13 @@ def test_all_32_metrics_match_the_golden_page(libtpu, runtime):
     assert chip_series(page) == pytest.approx(chip_series(golden), rel=1e-12, abs=0)
 
 
+def test_the_sdk_is_told_where_the_host_agent_is_since_old_ones_look_elsewhere(libtpu, runtime):
+    sidecar = SidecarProcess()
+    sidecar.page_where(succeeds)
+    (child,) = psutil.Process(sidecar.process.pid).children()
+    assert child.environ()["VBAR_CONTROL_SERVICE_URL"] == "127.0.0.1:8353"
+
+
 def test_with_both_collectors_no_series_is_there_twice(libtpu, runtime):
     page = SidecarProcess().page_where(lambda page: succeeds(page) and succeeds(page, "runtime"))
     series = [(sample.name, str(sorted(sample.labels.items()))) for sample in page.samples]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 # An unknown flag in LIBTPU_INIT_ARGS would end the child, so it inherits only these.
-_INHERITED = ("PATH", "HOME", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH", "VBAR_CONTROL_SERVICE_URL")
+_INHERITED = ("PATH", "HOME", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH")
 _INHERITED_PORTS = ("ORBAX_PROMETHEUS_PORT", "PYGRAIN_PROMETHEUS_PORT")
 # No metadata server and no log files. The topology is made up and affects no reading.
 _QUIET = {
@@ -36,9 +36,11 @@ class SdkError(Exception):
 
 
 class SdkProcess:
-    def __init__(self, deadline: float) -> None:
+    def __init__(self, deadline: float, agent: str) -> None:
         self.is_old = False  # 0.0.17 and its like
         self._deadline = deadline
+        # Left to themselves, 0.0.27 and older do not look for the host agent on loopback.
+        self._variables = _QUIET | {"VBAR_CONTROL_SERVICE_URL": agent}
         self._child: subprocess.Popen[bytes] | None = None
         self._supported: list[str] = []
         self._calls = 0
@@ -57,7 +59,7 @@ class SdkProcess:
             inherited = {n: v for n, v in os.environ.items() if n in _INHERITED + _INHERITED_PORTS}
             self._child = subprocess.Popen(
                 [sys.executable, "-P", str(Path(__file__).with_name("sdk_child.py"))],
-                env=inherited | _QUIET,
+                env=inherited | self._variables,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

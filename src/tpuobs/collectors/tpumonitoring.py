@@ -42,10 +42,10 @@ class TpuMonitoring:
         self, placement: Placement, interval: float, agent_interval: float, deadline: float = 4.0
     ) -> None:
         self._installed = importlib.util.find_spec("libtpu") is not None
-        self._process = SdkProcess(deadline)
         self._placement = placement
         runtime = [f"localhost:{base.RUNTIME_PORT}"]
-        agent = os.environ.get("VBAR_CONTROL_SERVICE_URL", "").strip() or "localhost:8353"
+        agent = os.environ.get("VBAR_CONTROL_SERVICE_URL", "").strip() or "127.0.0.1:8353"
+        self._process = SdkProcess(deadline, agent)
         ports = {os.environ.get(f"{name}_PROMETHEUS_PORT", "9431") for name in ("ORBAX", "PYGRAIN")}
         self._groups = {
             "gauges": _Group(runtime, 0.0),
