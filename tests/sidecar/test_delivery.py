@@ -179,3 +179,25 @@ def test_a_runs_own_sidecar_leaves_stdout_to_sync(folder):
     assert (said.count("stdout export"), said.count("not everything")) == (1, 0)
     eventually(lambda: not detached_sidecars(folder))
     assert '"loss": 1' in command("sync").stdout
+
+
+def test_destinations_that_start_together_import_their_clients_in_turn(gcs, cloud_logging, otlp):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        from tpuobs.sidecar.destinations import Destination, make_sink
+        from tpuobs.sidecar.options import Options
+
+        CLIENTS = ("tpuobs.store.gcs", "tpuobs.sinks.cloud_logging", "tpuobs.sinks.otlp")
+
+        class Witness:
+            def find_spec(self, name, path, target=None):
+                if name.startswith(("google", "opentelemetry")):
+                    loaded = filter(None, map(sys.modules.get, CLIENTS))
+                    print(sum(module.__spec__._initializing for module in loaded))
+
+        sys.meta_path.insert(0, Witness())
+        wanted = [("store", "gs://bucket"), ("cloud-logging", "p"), ("otlp", None)]
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda pair: make_sink(Destination(*pair), Options(None)), wanted))
+    """
+    assert max(script(source).stdout.replace("\n", "")) == "1"

@@ -16,7 +16,7 @@ from tpuobs.collectors.base import Poll
 from tpuobs.collectors.placement import Placement
 from tpuobs.collectors.tpumonitoring import SLOW_POLLS
 from tpuobs.model import catalogue as c
-from tpuobs.model import records
+from tpuobs.model import imports, records
 from tpuobs.model.catalogue import Metric, Sample
 
 if TYPE_CHECKING:
@@ -97,7 +97,8 @@ class Runtime:
                 if client := self._clients.pop(port, None):
                     client.close()
             elif port not in self._clients:
-                from tpuobs.collectors.runtime_client import RuntimeClient
+                with imports.IN_TURN:
+                    from tpuobs.collectors.runtime_client import RuntimeClient
 
                 self._clients[port] = RuntimeClient(port, self._deadline)
 

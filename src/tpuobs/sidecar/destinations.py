@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tpuobs.journal import progress
+from tpuobs.model import imports
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.model.settings import require_extras
@@ -55,15 +56,18 @@ def make_sink(destination: Destination, options: Options) -> Sink:
     if sink in ("store", "profiles"):
         return (Mirror if sink == "store" else Traces)(open_store(target))
     if sink == "cloud-logging":
-        from tpuobs.sinks.cloud_logging import CloudLogging
+        with imports.IN_TURN:
+            from tpuobs.sinks.cloud_logging import CloudLogging
 
         return CloudLogging(target, options.all_ranks)
     if sink == "otlp":
-        from tpuobs.sinks.otlp import Otlp
+        with imports.IN_TURN:
+            from tpuobs.sinks.otlp import Otlp
 
         return Otlp()
     if sink == "tensorboard":
-        from tpuobs.sinks.tensorboard import TensorBoard
+        with imports.IN_TURN:
+            from tpuobs.sinks.tensorboard import TensorBoard
 
         return TensorBoard(open_store(target) if target else None, options.all_ranks)
     if sink == "stdout":

@@ -17,7 +17,7 @@ import zlib
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from tpuobs.model import parsing, redact
+from tpuobs.model import imports, parsing, redact
 from tpuobs.model.errors import DeliveryError
 
 _PASSING_HTTP = (408, 429, 500, 502, 503, 504)
@@ -68,7 +68,8 @@ class Transport:
         return context
 
     def _open_channel(self) -> None:
-        import grpc
+        with imports.IN_TURN:
+            import grpc
 
         parts = urlsplit(self._url if "://" in self._url else f"//{self._url}")
         compressions = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from tpuobs.model import parsing
+from tpuobs.model import imports, parsing
 from tpuobs.model.settings import default_dir, require_extras
 from tpuobs.store.base import Store
 from tpuobs.store.folder import FolderStore
@@ -15,7 +15,8 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
     chosen = parsing.setting("store", parsing.store, location) or str(default_dir())
     if chosen.startswith("gs://"):
         require_extras(chosen, ())
-        from tpuobs.store.gcs import GcsStore
+        with imports.IN_TURN:
+            from tpuobs.store.gcs import GcsStore
 
         return GcsStore(chosen)
     return FolderStore(chosen)
