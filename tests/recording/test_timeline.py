@@ -239,3 +239,68 @@ def test_an_eval_merged_into_the_steps_own_log_is_not_step_time():
     loop = Loop().run(body=evaluate_then_log)
     assert max(loop.step_times) == pytest.approx(STEP, rel=1e-3)
     assert loop.total("eval") == pytest.approx(10.0, abs=1e-2)
+
+
+def accumulate(marks, logs, waits, load, batches=4, dispatches=True):
+    """Each step takes several batches, and STEP of the device's time in all."""
+    loop = Loop()
+    for step in range(STEPS):
+        for batch in range(batches):
+            is_last = batch == batches - 1
+            if marks == "the step" and batch == 0:
+                loop.calls.enter_step(step, loop.now, THREAD)
+            loop.work("data", load)
+            if marks == "each batch":
+                loop.calls.enter_step(step, loop.now, THREAD)
+            if dispatches or is_last:
+                loop.dispatch(STEP / batches if dispatches else STEP)
+                loop.now += 0.0005  # what a dispatch costs the host
+            has_waited = waits == "each" or (waits == "last" and is_last)
+            if has_waited:
+                loop.wait()
+            if logs == "each" or is_last:
+                loop.log(step, arrays=not has_waited, has_loss=has_waited)
+            if marks == "each batch" or (marks == "the step" and is_last):
+                loop.calls.leave_step(step, loop.now, THREAD, True)
+    return loop.run(steps=())
+
+
+def assert_all_idle_time_is_data(loop):
+    idle = loop.now - STEPS * STEP
+    assert loop.total("productive") == pytest.approx(STEPS * STEP, rel=0.02)
+    assert loop.total("data") == pytest.approx(idle, abs=0.02 * loop.now)
+    assert loop.step_times[50] == pytest.approx(loop.now / STEPS, rel=0.02)
+
+
+@pytest.mark.parametrize("load", [1e-5, 0.01, 0.06])
+@pytest.mark.parametrize("marks", ["the step", "each batch", None])
+@pytest.mark.parametrize(
+    ("logs", "waits"),
+    [("each", None), ("each", "each"), ("last", None), ("last", "each"), ("last", "last")],
+)
+def test_gradient_accumulation(marks, logs, waits, load):
+    loop = accumulate(marks, logs, waits, load)
+    assert_all_idle_time_is_data(loop)
+    assert loop.intervals[50].data_wait == pytest.approx(4 * load)
+
+
+@pytest.mark.parametrize("load", [0.01, 0.06])
+@pytest.mark.parametrize("waits", [None, "last"])
+def test_batches_that_are_stacked_for_one_dispatch(waits, load):
+    assert_all_idle_time_is_data(accumulate("the step", "last", waits, load, dispatches=False))
+
+
+def test_a_longer_last_batch_hides_no_wait_in_a_synchronous_loop():
+    def three_batches_first(loop, step):
+        for _ in range(3):
+            loop.work("data", 0.01)
+            loop.dispatch(0.8 * STEP)
+            loop.wait()
+        loop.work("data", 0.01)
+
+    loop = Loop().run(inside=three_batches_first, body=log_float)
+    assert loop.total("data") == pytest.approx(STEPS * 0.04)
+
+
+def test_more_batches_between_logs_than_the_host_may_run_ahead():
+    assert_all_idle_time_is_data(accumulate(None, "last", None, 0.0005, batches=50))

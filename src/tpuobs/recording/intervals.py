@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 Stretch = tuple[float, float]
 
 # Where phases overlap, the earliest here takes the time. Named phases come before `data`.
 _PRIORITY = {"compile": 0, "restore": 1, "checkpoint": 2, "eval": 3, "profile": 4, "data": 6}
+# Batches that come closer together than this were gathered for one dispatch.
+_DISPATCH_SECONDS = 0.0002
 
 
 class Span(NamedTuple):
@@ -36,6 +39,12 @@ class Interval:
     @property
     def interruptions(self) -> float:
         return sum(self.exposed.values()) - self.exposed.get("data", 0.0)
+
+    def take_out(self, idle: list[Stretch], spans: Sequence[Span]) -> None:
+        """For stretches that were taken to be in flight, and were not."""
+        self.productive = max(0.0, self.productive - sum(end - start for start, end in idle))
+        for phase, seconds in exposure(idle, spans).items():
+            self.exposed[phase] = self.exposed.get(phase, 0.0) + seconds
 
     def absorb(self, later: Interval) -> None:
         self.step, self.end = later.step, later.end
@@ -133,3 +142,26 @@ def synchronous(
     dispatch = min(max(dispatch, start), done)
     in_flight = done - dispatch - sum(exposure([(dispatch, done)], spans).values())
     return max(in_flight, 0.0), exposure([(start, done)], spans)
+
+
+def from_batches(
+    start: float,
+    done: float,
+    dispatch: float,
+    batches: Sequence[Span],
+    spans: Sequence[Span],
+    watched: bool,
+) -> tuple[float, dict[str, float]]:
+    """The same for one step that took several batches, as in gradient accumulation."""
+    if watched:
+        known = from_dispatches(start, done, [dispatch], spans)
+    else:
+        known = synchronous(start, done, batches[0].end, spans)
+    pauses = sorted(later.start - earlier.end for earlier, later in pairwise(batches))
+    pause = pauses[len(pauses) // 2]
+    if pause < _DISPATCH_SECONDS or any(span.phase != "data" for span in spans):
+        return known
+    dispatches = [*(batch.end for batch in batches[:-1]), max(dispatch, batches[-1].end)]
+    one_by_one = from_dispatches(start, done, dispatches, spans)
+    waited_for_each = not watched and pause > 0.5 * one_by_one[0] / len(batches)
+    return known if waited_for_each or known[0] > one_by_one[0] else one_by_one

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tpuobs.recording import intervals
-from tpuobs.recording.intervals import Interval, Span
+from tpuobs.recording.intervals import Interval, Span, Stretch
 
 _MOST_UNTIMED = 50_000
 # This many rising steps, all below the highest, mean that the loop went back.
@@ -29,6 +29,20 @@ class _Completing:
     logged: bool = False
     interrupted_by: str | None = None  # a phase that came after it
     follows: str | None = None  # a phase whose own device work its arrays may be waiting for
+    # A step that accumulates gradients may log each of its batches.
+    fetched: float = 0.0  # when the last batch after a log came
+    fed: float = 0.0  # the last such batch that turned out to be this step's
+    gaps: list[Stretch] = field(default_factory=list)  # when the device waited for those
+
+    def take_batch(self, ready_at: float) -> None:
+        if self.fetched > self.done:
+            self.gaps.append((self.done, self.fetched))
+        self.fed, self.done = self.fetched, max(self.done, ready_at)
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether a later log of it, with no pending arrays, says that it completed later."""
+        return not (self.interrupted_by or (self.watched and self.fetched > self.fed))
 
 
 class Timeline:
@@ -47,7 +61,7 @@ class Timeline:
         self._phase_end = -math.inf
         self._phase_just_ended: str | None = None
         self._unmarked_batches: list[Span] = []
-        self._data: list[tuple[float, float]] = []  # end and length of each wait
+        self._data: list[Span] = []  # not yet counted in a step's data wait
         self._typical: float | None = None  # productive seconds a step, lately
         self._lower_steps: list[int] = []
 
@@ -81,14 +95,17 @@ class Timeline:
         span, step, completing = Span(phase, start, end), self._open_step, self._completing
         self._spans.append(span)
         self._phase_end = max(self._phase_end, end)
+        follows_log = completing and completing.logged and step in (None, completing.step)
         if phase == "data":
-            self._data.append((end, end - start))
+            self._data.append(span)
+            if completing and follows_log:
+                completing.fetched = end
         is_preparation = phase in ("data", "compile")
         if not is_preparation:
             self._phase_just_ended = phase
         if step in self._dispatches and is_preparation:
             self._dispatches[step] = max(self._dispatches[step], end)
-        elif completing and completing.logged and step in (None, completing.step):
+        elif completing and follows_log and phase != "data":
             completing.interrupted_by = phase
         if phase == "data" and not self._dispatches:
             self._unmarked_batches.append(span)
@@ -108,6 +125,11 @@ class Timeline:
             # Such as an eval's result, logged just after its block.
             if watched:
                 self.span(completing.interrupted_by, logged_at, ready_at)
+            return
+        if completing and completing.step == step and completing.watched and completing.fetched:
+            if watched:
+                completing.take_batch(ready_at)
+                self.completed = (step, completing.done)
             return
         # Arrays that were ready before these were logged, such as a rate, were not the step.
         begins_the_step = not completing or completing.step != step or completing.done <= logged_at
@@ -141,7 +163,7 @@ class Timeline:
     def _advance(self, step: int, at: float, logged: bool) -> _Completing | None:
         completing = self._completing
         if completing and step == completing.step:
-            if not completing.interrupted_by:
+            if completing.may_go_on:
                 completing.done = max(completing.done, at)
             completing.logged |= logged
         elif (step > completing.step if completing else self._is_new(step)) or self._went_back(
@@ -193,6 +215,8 @@ class Timeline:
             steps = step - min(first, step) + 1
         interval = Interval(step, done, steps, done - self._start, timed=self._trusted)
         interval.productive, interval.exposed = self._divide(completing, steps)
+        if completing.gaps:
+            interval.take_out(completing.gaps, self._spans)
         if not completing.watched and self._hidden_by_a_phase(interval):
             interval.timed = False
             self._credit_typical_steps(interval)
@@ -209,13 +233,21 @@ class Timeline:
         if self._last_step is None and step not in self._dispatches and not completing.watched:
             # With no mark, the first step cannot be told from the start-up before it.
             interval.productive = interval.productive if self._unmarked_batches else 0.0
-        self._close(interval, completing.dispatch if completing.watched else done)
+        self._close(
+            interval, max(completing.dispatch, completing.fed) if completing.watched else done
+        )
         self._last_step, self._trusted = step, True
 
     def _divide(self, completing: _Completing, steps: int) -> tuple[float, dict[str, float]]:
         start, done, spans = self._start, completing.done, self._spans
-        if steps == 1 and not completing.watched:
-            return intervals.synchronous(start, done, completing.dispatch, spans)
+        if steps == 1:
+            dispatch, watched = completing.dispatch, completing.watched
+            until = dispatch if watched else done
+            if len(self._data) > 1 and self._data[1].end <= until:
+                batches = [batch for batch in self._data if batch.end <= until]
+                return intervals.from_batches(start, done, dispatch, batches, spans, watched)
+            if not watched:
+                return intervals.synchronous(start, done, dispatch, spans)
         earlier = [at for step, at in self._dispatches.items() if step < completing.step]
         if not self._dispatches and len(self._unmarked_batches) == steps:
             earlier = [self._after_phases(batch.end) for batch in self._unmarked_batches[:-1]]
@@ -273,8 +305,8 @@ class Timeline:
             self._spans = [span for span in self._spans if span.end > interval.end]
             self._unmarked_batches = [b for b in self._unmarked_batches if b.end > dispatched]
         if self._data:
-            interval.data_wait = sum(length for end, length in self._data if end <= dispatched)
-            self._data = [wait for wait in self._data if wait[0] > dispatched]
+            interval.data_wait = sum(b.end - b.start for b in self._data if b.end <= dispatched)
+            self._data = [batch for batch in self._data if batch.end > dispatched]
         if self._dispatches and interval.step is not None:
             last = interval.step
             self._dispatches = {s: at for s, at in self._dispatches.items() if s > last}
