@@ -119,6 +119,17 @@ def test_an_exception_closes_the_trace_and_passes_through():
     assert outcomes() == [("block", "done", None, None), ("step-1", "done", 1, 2)]
 
 
+@pytest.mark.parametrize("marks", [True, False])
+def test_a_block_between_steps_lists_only_the_steps_within_it(marks):
+    with tpuobs.run() as run:
+        train(run, range(11), marks)
+        with run.profile("some"):
+            train(run, range(11, 21), marks)
+        with run.profile("none"):
+            pass
+    assert outcomes() == [("some-step-10", "done", 11, 20), ("none-step-20", "done", None, None)]
+
+
 def test_the_users_own_trace_survives(tmp_path, capsys):
     with tpuobs.run() as run:
         with jax.profiler.trace(tmp_path / "own"), run.profile("inner"):

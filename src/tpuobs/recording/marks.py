@@ -27,13 +27,14 @@ class StepMark:
         numbering = session.numbering
         if not numbering.marked:
             numbering.begin_marks()
-        numbering.step = step
+        numbering.step, numbering.in_step = step, True
         if session.windows.watching:
             session.windows.entering(step)
         session.put((STEP_ENTER, ITEM_BYTES, step, monotonic(), get_ident()))
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         session = self._session
+        session.numbering.in_step = False
         session.put((STEP_LEAVE, ITEM_BYTES, self._step, monotonic(), get_ident(), kind is None))
         if session.windows.watching:
             session.windows.leaving(self._step)

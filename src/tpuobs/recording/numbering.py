@@ -19,6 +19,7 @@ class Numbering:
         self.step: int | None = None  # the latest
         self.stride = 1  # between the last two steps that were logged
         self.marked = False  # `run.step` is in use
+        self.in_step = False  # inside a `run.step` block
         self.counted = False  # the numbers so far are ours, not the user's
         self._faults = faults
         self._on_renumber = on_renumber

@@ -27,6 +27,8 @@ class ProfileBlock:
         if session:
             with session.faults.contained("start a profile"):
                 capture = session.profiler.new_capture(self._wanted, session.numbering.step)
+                if not session.numbering.in_step:
+                    capture.after, capture.first_step = capture.first_step, None
                 if session.profiler.begin(capture):
                     entered = (session, capture)
                     session.windows.watch_steps()

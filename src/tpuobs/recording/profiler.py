@@ -33,8 +33,15 @@ class Capture:
     first_step: int | None
     request: str | None = None
     last_step: int | None = None
+    after: int | None = None  # a step that was over when a block began, and is not in it
     trace: Trace | None = None
     began: float = field(default_factory=time.monotonic)
+
+    def steps(self) -> tuple[int | None, int | None]:
+        if self.after is None or self.first_step is not None:
+            return self.first_step, self.last_step
+        is_empty = self.last_step is None or self.last_step <= self.after
+        return (None, None) if is_empty else (self.after + 1, self.last_step)
 
 
 class Profiler:
@@ -113,12 +120,13 @@ class Profiler:
             self._stopping.stopped_within(timeout)
 
     def report(self, capture: Capture, state: str, reason: str | None = None, **more: Any) -> None:
+        first_step, last_step = capture.steps()
         outcome = {
             "capture": capture.name,
             "state": state,
             "reason": reason,
-            "first_step": capture.first_step,
-            "last_step": capture.last_step,
+            "first_step": first_step,
+            "last_step": last_step,
             "request": capture.request,
             "options": capture.wanted.describe(),
         }
