@@ -75,6 +75,23 @@ def test_rm_refuses_a_live_run(folder):
     assert not (folder / "live").exists()
 
 
+def test_rm_from_a_store_says_how_to_remove_the_local_copy(recorded, folder, tmp_path):
+    store = {"TPUOBS_STORE": tmp_path / "store"}
+    command("sync", env=store)
+    advice = command("rm", "demo", env=store).stdout.rpartition(": tpuobs ")[2]
+    assert "remains" not in command(*advice.split(), env=store).stdout
+    assert not (folder / "demo").exists()
+
+
+def test_after_a_rollback_the_last_value_is_the_latest_attempts():
+    for steps in (range(30), range(10, 15)):
+        with tpuobs.run(id="resumed") as run:
+            for step in steps:
+                run.log({"loss": step}, step)
+    (loss,) = command_json("show", "resumed")["metrics"]
+    assert (loss["step"], loss["last"], command_json("runs")[0]["loss"]) == (14, 14, 14)
+
+
 def test_a_run_stored_in_format_1_reads_whole():
     """The files were written by tpuobs 0.1.0 and must never be regenerated."""
     store = ROOT / "tests/data/format-1"

@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuobs.analysis.attempts import status_of
 from tpuobs.analysis.captures import captures
-from tpuobs.analysis.history import History, is_own, merged
+from tpuobs.analysis.history import History, is_own, merged, whole_steps
 from tpuobs.model import catalogue
 from tpuobs.model.records import Column
 
@@ -64,10 +64,14 @@ def attempts(history: History) -> list[dict[str, Any]]:
 def overview(history: History) -> dict[str, Any]:
     metrics = []
     for column, rank in user_columns(history).items():
-        series = merged(history.journals(rank=rank, role="trainer"), column)
+        journals = [j for j in history.journals(rank=rank, role="trainer") if column in j.blocks]
+        series = merged(journals, column)
+        # After a rollback, the highest step is one that was abandoned.
+        steps, _, values = journals[-1].column(column)
+        last_step = int(whole_steps(steps[-1:])[0])
         metrics.append(
             {"name": column.name, "labels": dict(column.labels), "rank": rank, "count": len(series)}
-            | {"first": series.values[0], "last": series.values[-1], "step": int(series.steps[-1])}
+            | {"first": series.values[0], "last": values[-1], "step": last_step}
         )
     dropped: Counter[str] = Counter()
     for journal in history.journals():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from tpuobs.cli.options import JsonFlag, RunArgument, StoreFlag, flag
 from tpuobs.model import catalogue, spelling
 from tpuobs.model.errors import SettingError, TpuobsError
 from tpuobs.model.records import Column, as_labels
+from tpuobs.model.settings import default_dir
 
 _MOST_METRICS = 30
 _FORMATS = ("jsonl", "csv", "parquet")
@@ -200,3 +202,7 @@ def rm(run: RunArgument, store: StoreFlag = None, json: JsonFlag = False) -> Non
         output.print_json({"removed": found.id})
     else:
         output.show(f"Removed {found.id} from {opened.location}.")
+        local = default_dir()
+        if str(local) != opened.location and (local / found._folder).is_dir():
+            command = shlex.join(["tpuobs", "rm", found.id, "--store", str(local)])
+            output.show(f"This machine's copy remains, and `sync` would send it again: {command}")

@@ -38,8 +38,8 @@ class DiskGuard:
         if excess >= 0 and (lost := self._journal.discard(notes=self._reserve_is_spent(excess))):
             message = (
                 f"the journals in {self._settings.dir} have reached their {spelling.size(cap)} "
-                "cap, so values are not being written. Remove old runs with `tpuobs rm`, set a "
-                "store, or raise TPUOBS_MAX_JOURNAL_SIZE."
+                "cap, so values are not being written. Remove old runs with `tpuobs rm RUN "
+                "--store FOLDER`, set a store, or raise TPUOBS_MAX_JOURNAL_SIZE."
             )
             self._faults.drop("journal_cap", message, lost)
         try:
