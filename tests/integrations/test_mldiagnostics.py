@@ -85,3 +85,10 @@ def test_text_alone_and_an_empty_log_advance_no_step():
         run.log({}, 7)
         metrics.record("loss", 1.0)
     assert tpuobs.load("text").series("loss").steps.tolist() == [0]
+
+
+def test_an_item_that_is_no_dict_is_left_out_with_a_warning(capsys):
+    with tpuobs.run() as run:
+        metrics.record_metrics([3, {"metric_name": "loss", "value": 2.0}], step=0)
+    assert "a list of dicts" in capsys.readouterr().err
+    assert tpuobs.load(run.id).series("loss").values.tolist() == [2.0]

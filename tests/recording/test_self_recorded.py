@@ -6,6 +6,7 @@ import enum
 import json
 import logging
 import subprocess
+import time
 import types
 from pathlib import Path
 
@@ -130,6 +131,7 @@ def test_an_unknown_chip_has_no_mfu_and_one_warning(monkeypatch, capsys):
         for step in range(9):
             if step == 6:
                 run.configure(peak_flops=1e18)
+            time.sleep(0.02)  # shorter steps may be taken for a burst of logs, and go untimed
             run.log({"loss": 1}, step)
             run.flush()
     assert capsys.readouterr().err.count("'TPU v99' is not known") == 1

@@ -27,6 +27,9 @@ def record_metrics(
     """Each item has `metric_name` and `value`, and may have its own `step` and `labels`."""
     together: dict[Any, Any] = {}
     for item in metrics_data:
+        if not hasattr(item, "get"):
+            _refuse(item)
+            continue
         name, value = item.get("metric_name", ""), item.get("value")
         own_step = step if item.get("step") is None else item["step"]
         if isinstance(value, str):
@@ -37,3 +40,11 @@ def record_metrics(
             tpuobs.log({name: value}, own_step, labels=item.get("labels"))
     if together:
         tpuobs.log(together, step)
+
+
+def _refuse(item: object) -> None:
+    if (run := tpuobs.current_run()) and run._session:
+        message = (
+            f"record_metrics takes a list of dicts, so one {type(item).__name__} was left out."
+        )
+        run._session.faults.drop("unusable_value", message)

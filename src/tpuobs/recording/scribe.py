@@ -152,7 +152,8 @@ class Scribe:
             if not 0 < len(column.name) <= limits.NAME_CHARACTERS:
                 why = f"a name has 1 to {limits.NAME_CHARACTERS} characters"
                 start = column.name[:40]
-                refused.append(("bad_name", f"{start!r}... was not logged: {why}.", start))
+                shown = f"{start!r}..." if start else "an empty name"
+                refused.append(("bad_name", f"{shown} was not logged: {why}.", start))
             elif column in self._series or len(self._series) < limits.SERIES_PER_RUN:
                 self._series.add(column)
                 positions[column] = position
