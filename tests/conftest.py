@@ -1,4 +1,5 @@
 import importlib.util
+import os
 
 import hypothesis
 import pytest
@@ -6,6 +7,8 @@ import pytest
 from support import offline, processes
 
 offline.go_offline()
+# Ray lowers its workers' priority, so that other tests would starve them.
+os.environ.update(RAY_worker_niceness="0")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
