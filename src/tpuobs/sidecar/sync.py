@@ -71,7 +71,7 @@ def send_everything(options: Options, patience: float) -> dict[str, Outcome]:
             elif time.monotonic() - moved[route][1] > patience:
                 silence = f"Nothing was sent for {spelling.duration(patience)}. Try again."
                 errors[route] = _why(route, cards, states) or silence
-        # Looking at thousands of writers would otherwise take more time than sending them.
+        # Looking at thousands of writers takes the GIL from the threads that send them.
         time.sleep(min(max(0.1, 20 * (time.thread_time() - began)), 1.0))
     outcomes: dict[str, Outcome] = {}
     for route in sorted(errors, key=lambda route: str(route.destination)):
