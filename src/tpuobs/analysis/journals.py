@@ -95,6 +95,11 @@ class Journal:
         order = np.argsort(times, kind="stable")
         return steps[order], times[order], values[order]
 
+    def last_row(self, column: Column) -> tuple[float, float, float]:
+        """The newest step, time and value, without putting the whole series together."""
+        block, position = max(reversed(self.blocks[column]), key=lambda found: found[0].last(1))
+        return block.last(0), block.last(1), block.last(position)
+
     def events(self, *names: str) -> Iterator[Note]:
         """tpuobs's own events by those names; a user's may be called the same."""
         for note in self.notes:

@@ -76,11 +76,11 @@ def stored_hosts(history: History) -> list[dict[str, Any]]:
     states = []
     for host, journal in sorted(newest.items(), key=lambda item: item[1].card.rank):
         samples = []
-        for column, blocks in journal.blocks.items():
-            rows, position = max(blocks, key=lambda block: block[0].last(1))
+        for column in journal.blocks:
+            _, read_at, value = journal.last_row(column)
             metric = c.BY_JOURNAL_NAME.get(column.name)
-            if metric and rows.last(1) > journal.card.seen - _FRESH_SECONDS:
+            if metric and read_at > journal.card.seen - _FRESH_SECONDS:
                 labels = tuple(dict(column.labels).get(name, "") for name in metric.labels)
-                samples.append(Sample(metric, labels, rows.last(position)))
+                samples.append(Sample(metric, labels, value))
         states.append(host_state(host, samples) | {"time": journal.card.seen})
     return states

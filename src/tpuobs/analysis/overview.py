@@ -67,11 +67,10 @@ def overview(history: History) -> dict[str, Any]:
         journals = [j for j in history.journals(rank=rank, role="trainer") if column in j.blocks]
         series = merged(journals, column)
         # After a rollback, the highest step is one that was abandoned.
-        steps, _, values = journals[-1].column(column)
-        last_step = int(whole_steps(steps[-1:])[0])
+        step, _, last = journals[-1].last_row(column)
         metrics.append(
             {"name": column.name, "labels": dict(column.labels), "rank": rank, "count": len(series)}
-            | {"first": series.values[0], "last": values[-1], "step": last_step}
+            | {"first": series.values[0], "last": last, "step": int(whole_steps(np.array(step)))}
         )
     dropped: Counter[str] = Counter()
     for journal in history.journals():

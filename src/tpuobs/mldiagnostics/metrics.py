@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tpuobs
+from tpuobs.recording.opening import current_session
 
 __all__ = ["record", "record_metrics"]
 
@@ -43,8 +44,8 @@ def record_metrics(
 
 
 def _refuse(item: object) -> None:
-    if (run := tpuobs.current_run()) and run._session:
+    if session := current_session():
         message = (
             f"record_metrics takes a list of dicts, so one {type(item).__name__} was left out."
         )
-        run._session.faults.drop("unusable_value", message)
+        session.faults.drop("unusable_value", message)

@@ -43,7 +43,10 @@ class Interval:
     def take_out(self, idle: list[Stretch], spans: Sequence[Span]) -> None:
         """For stretches that were taken to be in flight, and were not."""
         self.productive = max(0.0, self.productive - sum(end - start for start, end in idle))
-        for phase, seconds in exposure(idle, spans).items():
+        self.expose(exposure(idle, spans))
+
+    def expose(self, seconds_by_phase: dict[str, float]) -> None:
+        for phase, seconds in seconds_by_phase.items():
             self.exposed[phase] = self.exposed.get(phase, 0.0) + seconds
 
     def absorb(self, later: Interval) -> None:
@@ -52,8 +55,7 @@ class Interval:
         self.seconds += later.seconds
         self.productive += later.productive
         self.data_wait += later.data_wait
-        for phase, seconds in later.exposed.items():
-            self.exposed[phase] = self.exposed.get(phase, 0.0) + seconds
+        self.expose(later.exposed)
         self.tokens = _both(self.tokens, later.tokens)
         self.examples = _both(self.examples, later.examples)
 

@@ -83,7 +83,7 @@ def _current() -> Run:
     return current_run() or _NO_RUN
 
 
-def _current_session() -> Session | None:
+def current_session() -> Session | None:
     return _current()._session
 
 
@@ -99,7 +99,7 @@ def step(n: Any) -> AbstractContextManager[None]:
 
 def phase(name: str) -> PhaseMark:
     """`Run.phase` on the current run. As a decorator, it finds the run at each call."""
-    return PhaseMark(_current_session, name)
+    return PhaseMark(current_session, name)
 
 
 def batches(iterable: Iterable[T]) -> Iterator[T]:
@@ -127,7 +127,7 @@ def profile(
 ) -> ProfileBlock:
     """`Run.profile` on the current run. As a decorator, it finds the run at each call."""
     wanted = TraceOptions(name, ranks, host_tracer, python_tracer, options)
-    return ProfileBlock(_current_session, wanted)
+    return ProfileBlock(current_session, wanted)
 
 
 def profile_steps(start: int, stop: int, **keywords: Any) -> None:

@@ -223,9 +223,7 @@ class Timeline:
         elif completing.follows and self._took_too_long(interval):
             interval.timed = False
             excess = interval.productive - (self._typical or 0.0) * steps
-            interval.exposed[completing.follows] = (
-                interval.exposed.get(completing.follows, 0) + excess
-            )
+            interval.expose({completing.follows: excess})
             interval.productive -= excess
             self._typical = None  # in case the steps really have become longer
         elif interval.timed:

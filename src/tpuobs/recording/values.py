@@ -128,9 +128,9 @@ def _host_numbers(value: Any) -> list[float]:
             )
         value = value.detach()
     items = value.reshape(-1).tolist()
-    if None in items and hasattr(value, "mask"):
-        raise UnusableError("has masked elements. Log its .filled(np.nan) instead")
     if any(isinstance(item, str | bytes | complex | None) for item in items):
+        if None in items and hasattr(value, "mask"):
+            raise UnusableError("has masked elements. Log its .filled(np.nan) instead")
         raise UnusableError(f"has dtype {value.dtype}, which is not a real number")
     return [as_float(item) for item in items]
 
