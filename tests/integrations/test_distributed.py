@@ -95,7 +95,7 @@ def test_looking_for_a_preemption_notice_is_safe_while_jax_connects_and_shuts_do
     run = tpuobs.run(id="eager")
     def keep_looking():
         while session := run._session:
-            session._hooks.check_preemption()
+            session._check_preemption()
             time.sleep(0.001)
     threading.Thread(target=keep_looking).start()
     time.sleep(2 * (1 - rank))"""

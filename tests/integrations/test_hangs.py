@@ -92,13 +92,13 @@ def test_compiling_marked_phases_and_work_after_the_last_step_are_no_hang():
 
 
 def test_the_pace_is_learnt_where_no_timeout_is_given(monkeypatch):
-    monkeypatch.setattr("tpuobs.recording.watchdog._LEAST_PATIENCE", 1.0)
+    monkeypatch.setattr("tpuobs.recording.monitors.watchdog._LEAST_PATIENCE", 1.0)
     with tpuobs.run(id="run") as run:
         for step in range(4):
             run.log({"loss": 1}, step)
             time.sleep(1.2)
         assert kinds() == []
-        assert 5 < run._session.card.patience < 100
+        assert 5 < tpuobs.runs()[0]._attempts[0].trainers[0].patience < 100
 
 
 def test_watch_posts_each_finding_once_and_local_faults_reach_metrics(runtime):

@@ -23,7 +23,7 @@ STORE = "gs://bucket/runs"
 TRAINER = """
     import contextlib
     from standins import device
-    from tpuobs.recording.on_demand import OnDemand
+    from tpuobs.recording.profiling.on_demand import OnDemand
 
     look, delay, marks = OnDemand.look, float(sys.argv[1]), sys.argv[2] == "marks"
     OnDemand.look = lambda self: (time.sleep(delay), look(self))

@@ -246,7 +246,7 @@ def test_a_disk_that_hangs_blocks_neither_the_loop_nor_closing(monkeypatch, caps
     with tpuobs.run("hung", close_timeout=0.5) as run:
         for _ in range(20_000):
             run.log(row)
-        assert run._session.recorder.inbox.size <= limits.QUEUE_BYTES
+        assert run._session._queue.size <= limits.QUEUE_BYTES
     released.set()
     assert capsys.readouterr().err.count("queue is full") == 1
     eventually(lambda: tpuobs.runs()[0].status == "finished")

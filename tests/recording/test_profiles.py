@@ -13,7 +13,7 @@ from tpuobs.analysis.captures import captures
 from tpuobs.analysis.history import open_history
 from tpuobs.analysis.trace_summary import summarise
 from tpuobs.model import capture_requests, layout
-from tpuobs.recording import profiler, tracer
+from tpuobs.recording.profiling import profiler, tracer
 
 
 @jax.jit
@@ -187,7 +187,8 @@ def test_the_cap_refuses_a_capture_and_an_empty_trace_on_a_chip_is_flagged(
 
     monkeypatch.setenv("TPUOBS_MAX_PROFILE_SIZE", "1")
     with tpuobs.run() as run:
-        run._session.card.chips = 4
+        run._session.emitter.change_card(chips=4)
+        run.flush()
         for name in ("first", "second"):
             with run.profile(name):
                 pass
@@ -208,7 +209,7 @@ def test_a_wrong_window_is_refused_where_it_is_written(arguments):
 def test_a_request_runs_once_only_in_its_attempt_and_a_late_one_is_missed(folder):
     with tpuobs.run(id="asked") as run:
         train(run, range(10))
-        own = [run._session.card.writer]
+        own = [run._session._writer_id]
         requests = [
             capture_requests.Request("aaaa", own, 5, 10),
             capture_requests.Request("bbbb", ["an earlier attempt's"], 12, 1),
@@ -217,7 +218,7 @@ def test_a_request_runs_once_only_in_its_attempt_and_a_late_one_is_missed(folder
         for path in (layout.REQUESTS, layout.RELAYED_REQUESTS):
             layout.make_folder((folder / "asked" / path).parent)
             layout.replace_file(folder / "asked" / path, capture_requests.encode(requests))
-        eventually(lambda: len(run._session.windows._waiting) == 2)
+        eventually(lambda: len(run._session.captures._waiting) == 2)
         train(run, range(10, 20))
     assert outcomes() == [
         ("request-aaaa-step-5", "missed", 5, 14),

@@ -6,7 +6,6 @@ import enum
 import json
 import logging
 import subprocess
-import time
 import types
 from pathlib import Path
 
@@ -19,8 +18,8 @@ from hypothesis import strategies as st
 import tpuobs
 from support.processes import command_json, eventually, script
 from tpuobs.model import limits
-from tpuobs.recording import devices, environment
-from tpuobs.recording.plain import CUT, to_plain
+from tpuobs.recording.process import devices, environment
+from tpuobs.recording.values.jsonable import CUT, to_jsonable
 
 
 def events(name, run="latest"):
@@ -131,7 +130,6 @@ def test_an_unknown_chip_has_no_mfu_and_one_warning(monkeypatch, capsys):
         for step in range(9):
             if step == 6:
                 run.configure(peak_flops=1e18)
-            time.sleep(0.02)  # shorter steps may be taken for a burst of logs, and go untimed
             run.log({"loss": 1}, step)
             run.flush()
     assert capsys.readouterr().err.count("'TPU v99' is not known") == 1
@@ -212,7 +210,7 @@ trees = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.
 @given(trees, st.integers(1, 300))
 def test_any_value_becomes_strict_json_within_its_budget(value, copies):
     wide = {str(n): value for n in range(copies)}
-    assert len(json.dumps(to_plain(wide, 4096), allow_nan=False)) <= 4096
+    assert len(json.dumps(to_jsonable(wide, 4096), allow_nan=False)) <= 4096
 
 
 def test_secrets_are_masked_and_ordinary_settings_are_not():
@@ -226,7 +224,7 @@ def test_secrets_are_masked_and_ordinary_settings_are_not():
     config = dict.fromkeys(secret + ordinary, "hunter2") | {"use_auth_token": True}
     config["urls"] = ["postgres://me:hunter2@db/x", "https://h/x?X-Goog-Signature=hunter2&a=1"]
     config["argv"] = ["--token", "hunter2", "--env=API_KEY=hunter2", "--steps", "5"]
-    masked = to_plain(config, limits.CONFIG_BYTES)
+    masked = to_jsonable(config, limits.CONFIG_BYTES)
     assert [name for name in masked if "hunter2" in str(masked[name])] == ordinary
     assert masked["urls"] == ["postgres://me:***@db/x", "https://h/x?X-Goog-Signature=***&a=1"]
     assert masked["use_auth_token"] is True
@@ -247,7 +245,7 @@ def test_secrets_are_masked_and_ordinary_settings_are_not():
     ],
 )
 def test_secrets_are_masked_within_text_and_lists(value):
-    assert "hunter2" not in str(to_plain(value, limits.CONFIG_BYTES))
+    assert "hunter2" not in str(to_jsonable(value, limits.CONFIG_BYTES))
 
 
 def test_token_ids_and_ordinary_text_are_not_masked():
@@ -259,4 +257,4 @@ def test_token_ids_and_ordinary_text_are_not_masked():
         "urls": ["https://host:8080/a@b", "gs://b/x@1"],
         "env": {"name": "SEED", "value": "7"},
     }
-    assert to_plain(config, limits.CONFIG_BYTES) == config
+    assert to_jsonable(config, limits.CONFIG_BYTES) == config

@@ -1,7 +1,6 @@
 import datetime
 import math
 import shutil
-import time
 from collections import Counter
 
 import pytest
@@ -15,7 +14,6 @@ from support.processes import SidecarProcess, command, eventually, strict_json
 def record(steps=3, **settings):
     with tpuobs.run("sent", id="sent", export="cloud-logging", **settings) as run:
         for step in range(steps):
-            time.sleep(0.02)  # shorter steps may be taken for a burst of logs, and go untimed
             run.log({"loss": step}, step)
             run.log({"rate": math.inf, "norm": [1, math.nan]}, step)
             run.flush()

@@ -41,6 +41,11 @@ class Attempt:
         return sorted(self.trainers + self.survivors, key=lambda card: card.rank)
 
     @property
+    def pacemaker(self) -> Card:
+        """The process whose step time, throughput and MFU stand for the attempt's."""
+        return min(self.trainers, key=lambda card: (card.last_step is None, card.rank))
+
+    @property
     def status(self) -> str:
         return min(map(status_of, self.members), key=STATUSES.index)
 

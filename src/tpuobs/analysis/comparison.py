@@ -46,15 +46,15 @@ def differences(histories: Sequence[History]) -> list[dict[str, Any]]:
 
 
 def compare(first: History, second: History) -> dict[str, Any]:
-    """`slower_by` is how much longer the second's median step is, as a share of the first's."""
+    """`slower_by` is how much longer the second's step time is, as a share of the first's."""
     runs: list[dict[str, Any]] = []
     for history in (first, second):
-        time, medians = ledger(history), pace(history)
+        time, figures = ledger(history), pace(history)
         runs.append(
-            {"id": history.summary.id, "step_time": medians.get(catalogue.STEP_TIME)}
+            {"id": history.summary.id, "step_time": figures.get(catalogue.STEP_TIME)}
             | {
-                "mfu": medians.get(catalogue.MFU),
-                "tokens_per_second": medians.get(catalogue.TOKEN_RATE),
+                "mfu": figures.get(catalogue.MFU),
+                "tokens_per_second": figures.get(catalogue.TOKEN_RATE),
             }
             | {"goodput": time.goodput, "seconds": time.seconds}
         )

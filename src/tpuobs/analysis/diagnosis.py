@@ -77,7 +77,12 @@ def _notes(history: History, time: Ledger) -> list[str]:
         )
         notes.append(f"{what}. To see it, write: for batch in run.batches(loader):")
     if card.timing == "host":
-        notes.append("Only plain numbers were logged, so steps were timed on the host.")
+        notes.append("No device work was seen, so steps were timed by the host's clock.")
+    if card.evidence == "arrays":
+        notes.append(
+            "JAX's programs were not seen, so steps were timed by their logged arrays. "
+            "Device work that logs nothing counts as part of the next step that does."
+        )
     present = len({member.rank for member in history.attempts[-1].members})
     if present < (card.world_size or 0):
         where = f" The others may be in {card.store}." if card.store else ""

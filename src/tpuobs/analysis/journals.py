@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tpuobs.analysis import replay
+from tpuobs.journal import stamps
 from tpuobs.journal.segment import Segment
-from tpuobs.model import layout, spelling
+from tpuobs.model import catalogue, layout, pace, spelling
 from tpuobs.model.records import Card, Column, Columns, Note, Table
 from tpuobs.store.base import Store
 
@@ -171,6 +174,20 @@ class JournalReader:
         torn = tail.torn_bytes if tail and card.closed else 0
         if damaged := sum(s.damaged_bytes + (s is not tail) * s.torn_bytes for s in present):
             journal.problems.append(f"{who} has {damaged:,} damaged bytes, which were passed over.")
+        if replay.is_outdated(card) and not journal.problems:
+            try:
+                _time_again(journal, present)
+            except (ValueError, TypeError, LookupError, zlib.error):
+                journal.problems.append(f"{who} has damaged stamps, so its timing is as recorded.")
         if torn:
             journal.problems.append(f"{who} ends in a torn record of {torn:,} bytes.")
         return journal
+
+
+def _time_again(journal: Journal, segments: list[_Blocks]) -> None:
+    lines = (segment.stamp_lines() for segment in segments)
+    replayed = replay.replay(stamp for part in lines for stamp in stamps.decode(part))
+    timed = (*pace.FIGURES, *catalogue.LEDGER)
+    journal.blocks = {c: blocks for c, blocks in journal.blocks.items() if c.name not in timed}
+    journal.add(_Blocks(tables=dict(enumerate(replayed.tables))))
+    journal.card = replace(journal.card, totals=replayed.totals, untimed=replayed.untimed)

@@ -12,6 +12,7 @@ from tpuobs.analysis.attempts import Attempt
 from tpuobs.analysis.history import History
 from tpuobs.analysis.journals import Floats
 from tpuobs.analysis.timing import Lineup, Timing
+from tpuobs.model import stamps
 
 # A second goes to the first of these that applies. Named phases come before `data`.
 _BEFORE_NAMED = ("down", "stalled", "redone", "compile", "restore", "checkpoint", "eval", "profile")
@@ -76,19 +77,23 @@ class Ledger:
         return self._share(sum(attempt.comparable for attempt in self.attempts))
 
 
-def _hang_times(timing: Timing) -> list[float]:
-    """For each hang, a moment within it."""
-    return [n["time"] - n["fields"]["seconds"] / 2 for n in timing.journal.events("hang")]
+def _hangs(timing: Timing) -> list[tuple[float, float]]:
+    """For each hang, a moment within it, and how long it had lasted when it was noticed."""
+    noticed = [(note["time"], note["fields"]["seconds"]) for note in timing.journal.events("hang")]
+    return [(time - seconds / 2, seconds) for time, seconds in noticed]
 
 
 def _losses(timing: Timing) -> dict[str, Floats]:
     losses = {name: seconds for name, seconds in timing.phases.items() if name != "productive"}
-    for row in np.searchsorted(timing.end, _hang_times(timing)):
+    for moment, seconds in _hangs(timing):
+        row = int(np.searchsorted(timing.end, moment))
         # Work after the last step of a run that finished is not a hang.
         is_epilogue = timing.journal.card.status == "finished" and not timing.steps[row:].any()
         if row < len(timing.end) and not is_epilogue:
             stalled = losses.setdefault("stalled", np.zeros(len(timing.end)))
-            stalled[row] = max(0.0, timing.seconds[row] - timing.usual_step * timing.steps[row])
+            excess = timing.seconds[row] - timing.usual_step * timing.steps[row]
+            # Steps that took their usual time were only logged rarely.
+            stalled[row] = excess if excess > seconds / 2 else 0.0
     return losses
 
 
@@ -121,7 +126,22 @@ def _share_redone(timing: Timing, resumed_at: float) -> Floats:
     first = np.where(timing.steps > 0, timing.step - timing.steps + 1, np.inf)
     later = np.minimum.accumulate(np.append(first[1:], resumed_at)[::-1])[::-1]
     again = np.clip(np.nan_to_num(timing.step, nan=-1.0) - later + 1, 0, timing.steps)
-    return np.asarray(again / np.maximum(timing.steps, 1))
+    renumbered = timing.end <= (timing.journal.card.numbered_since or -np.inf)
+    return np.asarray(again * ~renumbered / np.maximum(timing.steps, 1))
+
+
+def _resumed_at(attempts: list[Attempt]) -> float:
+    """The earliest step from which a later attempt than the first of these went on."""
+    if attempts[0].pacemaker.own_numbers:
+        return np.inf
+    firsts = (
+        attempt.first_step
+        for attempt in attempts[1:]
+        # An attempt that only evaluated, or whose steps were counted, did not go back.
+        if not attempt.pacemaker.timing_rules
+        or attempt.pacemaker.step_source not in (None, stamps.PROGRAM_COUNT)
+    )
+    return min((step for step in firsts if step is not None), default=np.inf)
 
 
 def _comparable(ledger: AttemptLedger, kept: Floats) -> float:
@@ -145,7 +165,7 @@ def _unwritten_tail(ledger: AttemptLedger) -> None:
     timing = ledger.lineup.reference
     card, last = timing.journal.card, timing.end[-1] if len(timing.end) else None
     seconds = max(0.0, card.seen - (last or card.started))
-    if any(moment > (last or 0) for moment in _hang_times(timing)):
+    if any(moment > (last or 0) for moment, _ in _hangs(timing)):
         ledger.seconds["stalled"] += seconds
     elif card.phase or not timing.steps.any():
         ledger.seconds[card.phase or "startup"] += seconds
@@ -166,8 +186,7 @@ def ledger(history: History) -> Ledger:
     for index, attempt in enumerate(history.attempts):
         lineup = Lineup(history, attempt)
         one = AttemptLedger(lineup, _merge(lineup))
-        resumes = [a.first_step for a in history.attempts[index + 1 :] if a.first_step is not None]
-        redone = _share_redone(lineup.reference, min(resumes, default=np.inf))
+        redone = _share_redone(lineup.reference, _resumed_at(history.attempts[index:]))
         for name, row in one.rows.items():
             again = row * redone * (name != "stalled")
             again[:1] *= name == "productive"  # the first row also holds the start-up

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from tpuobs.analysis.attempts import Attempt, group_attempts, split_runs
-from tpuobs.model import catalogue, layout
+from tpuobs.model import catalogue, layout, pace
 from tpuobs.model.errors import RunNotFoundError, SettingError
 from tpuobs.model.records import Card
 from tpuobs.store import open_store
@@ -34,6 +34,8 @@ class RunSummary:
     loss: float | str | None
     step_time: float | None
     mfu: float | None
+    tokens_per_second: float | None
+    loss_name: str | None
     _attempts: list[Attempt] = field(repr=False, compare=False)
 
     @property
@@ -54,8 +56,13 @@ def _summarise(run_id: str, attempts: list[Attempt]) -> RunSummary:
     newest_first = [card for attempt in attempts[::-1] for card in attempt.members]
     stepped = next((a.last_step for a in attempts[::-1] if a.last_step is not None), -1)
 
+    with_loss = next((card for card in newest_first if "loss" in card.latest), None)
+    figures = pace.figures(attempt.pacemaker.totals for attempt in attempts)
+
     def headline(name: str) -> Any:
-        return next((card.latest[name] for card in newest_first if name in card.latest), None)
+        """A card in format 1.0 has no totals, only its latest values."""
+        old = (card for card in newest_first if name in card.latest and not card.timing_rules)
+        return figures.get(name, next((card.latest[name] for card in old), None))
 
     return RunSummary(
         id=run_id,
@@ -69,7 +76,9 @@ def _summarise(run_id: str, attempts: list[Attempt]) -> RunSummary:
         accelerator=next((card.accelerator for card in newest_first if card.accelerator), None),
         started=attempts[0].started,
         updated=latest.ended,
-        loss=headline("loss"),
+        loss=with_loss.latest["loss"] if with_loss else None,
+        loss_name=with_loss.loss if with_loss else None,
+        tokens_per_second=headline(catalogue.TOKEN_RATE),
         step_time=headline(catalogue.STEP_TIME),
         mfu=headline(catalogue.MFU),
         _attempts=attempts,

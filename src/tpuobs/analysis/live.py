@@ -64,6 +64,7 @@ def process_state(card: Card) -> dict[str, Any]:
         "step_time": card.latest.get(c.STEP_TIME),
         "mfu": card.latest.get(c.MFU),
         "loss": card.latest.get("loss"),
+        "loss_name": card.loss,
         "alerts": card.alerts,
     }
 

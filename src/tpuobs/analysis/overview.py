@@ -11,18 +11,11 @@ import numpy as np
 from tpuobs.analysis.attempts import status_of
 from tpuobs.analysis.captures import captures
 from tpuobs.analysis.history import History, is_own, merged, whole_steps
+from tpuobs.analysis.journals import Journal
 from tpuobs.model import catalogue
+from tpuobs.model import pace as paces
 from tpuobs.model.records import Column
 
-_PACE = (
-    catalogue.STEP_TIME,
-    catalogue.DATA_WAIT,
-    catalogue.HOST_GAP,
-    catalogue.TOKEN_RATE,
-    catalogue.EXAMPLE_RATE,
-    catalogue.TFLOPS,
-    catalogue.MFU,
-)
 _PROCESS = ("rank", "host", "pid", "slice", "worker", "chip", "last_step", "timing")
 
 
@@ -37,10 +30,34 @@ def user_columns(history: History) -> dict[Column, int]:
 
 
 def pace(history: History) -> dict[str, float]:
-    """The medians of the lowest rank's `perf/` series."""
-    journals = history.journals(rank=history.ranks[0], role="trainer")
-    series = {name: merged(journals, Column(name)) for name in _PACE}
+    """Step time, throughput and MFU, as totals over all the run's timed steps."""
+    return paces.figures(map(_totals, _pacemakers(history)))
+
+
+def median_pace(history: History) -> dict[str, float]:
+    journals = _pacemakers(history)
+    series = {name: merged(journals, Column(name)) for name in paces.FIGURES}
     return {name: float(np.median(one.values)) for name, one in series.items() if len(one)}
+
+
+def _pacemakers(history: History) -> list[Journal]:
+    return [history.journal_of(attempt.pacemaker) for attempt in history.attempts]
+
+
+def _totals(journal: Journal) -> paces.Totals:
+    if journal.card.timing_rules:
+        return journal.card.totals
+    # Format 1.0 has only the rows. Those of one window share its time.
+    _, times, steps = journal.column(Column(catalogue.STEPS))
+    _, timed_at, step_times = journal.column(Column(catalogue.STEP_TIME))
+    totals: paces.Totals = {}
+    for name in paces.FIGURES:
+        _, at, values = journal.column(Column(name))
+        if len(at) and len(times) and len(timed_at):
+            own_steps = np.interp(at, times, steps)
+            weights = paces.weight(name, own_steps, own_steps * np.interp(at, timed_at, step_times))
+            totals[name] = [float(values @ weights), float(weights.sum())]
+    return totals
 
 
 def attempts(history: History) -> list[dict[str, Any]]:
@@ -78,14 +95,22 @@ def overview(history: History) -> dict[str, Any]:
     readings = (c.name for journal in history.journals(role="sidecar") for c in journal.blocks)
     latest = len(history.attempts)
     failures = [e for e in history.events if e["name"] == "exception" and e["source"] != "user"]
+    figures, pacemakers = pace(history), _pacemakers(history)
+    untimed = sum((Counter(journal.card.untimed) for journal in pacemakers), Counter[str]())
+    timed = next((j.card for j in pacemakers[::-1] if j.card.timing), pacemakers[-1].card)
     return history.summary._as_json() | {
+        "step_time": figures.get(catalogue.STEP_TIME),
+        "tokens_per_second": figures.get(catalogue.TOKEN_RATE),
+        "mfu": figures.get(catalogue.MFU),
         "store": history.store.location,
-        "timing": next(
-            (c.timing for a in history.attempts[::-1] for c in a.members if c.timing), None
-        ),
+        "timing": timed.timing,
+        "evidence": timed.evidence,
+        "step_source": timed.step_source,
+        "untimed": dict(untimed),
         "history": attempts(history),
         "metrics": metrics,
-        "performance": pace(history),
+        "performance": figures,
+        "median_performance": median_pace(history),
         "has_chip_readings": any(name.startswith("tpu/") for name in readings),
         "profiles": [asdict(capture) for capture in captures(history)],
         "error": next((e for e in failures if e["attempt"] == latest), None),

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpuobs.analysis.attempts import Attempt
 from tpuobs.analysis.history import History
@@ -79,7 +80,20 @@ def read_timing(journal: Journal) -> Timing:
         c.labels[0][1]: gathered(c) for c in journal.blocks if c.name == catalogue.PHASE_SECONDS
     }
     data_wait = gathered(wait) * steps if wait in journal.blocks else None
+    if journal.card.marks_steps and journal.card.numbered_since is not None:
+        _discount_rows_before_marks(phases, steps, end[order] <= journal.card.numbered_since)
     return Timing(journal, step[order], end[order], steps, data_wait, phases)
+
+
+def _discount_rows_before_marks(
+    phases: dict[str, Floats], steps: Floats, early: NDArray[np.bool_]
+) -> None:
+    """A loop that marks its steps had not begun before its first mark, whatever was counted."""
+    for name in ("productive", "other"):
+        if name in phases:
+            phases["startup"] = phases.get("startup", 0.0) + phases[name] * early
+            phases[name] = phases[name] * ~early
+    steps[early] = 0
 
 
 class Lineup:

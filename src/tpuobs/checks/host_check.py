@@ -18,8 +18,8 @@ from tpuobs.collectors import pci
 from tpuobs.model import chips, layout, limits, spelling
 from tpuobs.model.errors import TpuobsError
 from tpuobs.model.records import Card
-from tpuobs.recording.environment import installed_versions
-from tpuobs.recording.folder import is_on_gcsfuse
+from tpuobs.recording.process.environment import installed_versions
+from tpuobs.recording.writer.folder import is_on_gcsfuse
 from tpuobs.sidecar.destinations import Destination, destinations, make_sink
 from tpuobs.sidecar.explain import why_no_readings
 from tpuobs.sidecar.options import Options

@@ -13,7 +13,7 @@ from typing import Any
 
 from tpuobs.checks.result import Check
 from tpuobs.model import spelling
-from tpuobs.recording.environment import installed_versions
+from tpuobs.recording.process.environment import installed_versions
 
 Report = dict[str, Any]
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def _check_slice(coordinator: str | None, seconds: float) -> list[Check]:
     from tpuobs.checks import meeting
-    from tpuobs.recording import launchers
+    from tpuobs.recording.process import launchers
 
     launch = launchers.detect()
     hosts, rank = launch.world_size or 1, launch.rank or 0

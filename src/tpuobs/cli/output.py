@@ -118,3 +118,8 @@ def moment(unix_time: float) -> str:
 def command(*words: str, store: str | None) -> str:
     """A command to copy, with the --store that this one was given."""
     return shlex.join(["tpuobs", *words, *(["--store", store] if store else [])])
+
+
+def loss(value: Any, name: str | None) -> str | None:
+    """Names the series, unless it is plain `loss`."""
+    return number(value) if value is None or name in (None, "loss") else f"{number(value)} ({name})"

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from tpuobs.cli import output
 from tpuobs.cli.options import JsonFlag, RunArgument, StoreFlag, flag
-from tpuobs.model import catalogue, spelling
+from tpuobs.model import catalogue, spelling, stamps
 from tpuobs.model.errors import SettingError, TpuobsError
 from tpuobs.model.records import Column, as_labels
 from tpuobs.model.settings import default_dir
@@ -26,6 +26,14 @@ _PACE = {
     catalogue.TFLOPS: ("TFLOP/s a device", output.number),
     catalogue.MFU: ("MFU", output.percent),
 }
+_STEP_SOURCES = {
+    stamps.RUN_STEP: "run.step",
+    stamps.ANNOTATION: "StepTraceAnnotation",
+    stamps.LOSS: "the loss",
+    stamps.SERIES: "the logged values, since none is a training loss",
+    stamps.PROGRAM_COUNT: "counting the main program's calls",
+}
+_EVIDENCE = {"programs": "JAX's programs", "arrays": "logged arrays", "host": "the host's clock"}
 
 
 def runs(store: StoreFlag = None, json: JsonFlag = False) -> None:
@@ -46,7 +54,7 @@ def runs(store: StoreFlag = None, json: JsonFlag = False) -> None:
             (
                 *(run.id, output.coloured(run.status), output.moment(run.started)[:-3]),
                 *(run.attempts, run.ranks, None if run.last_step < 0 else run.last_step),
-                *(output.number(run.loss), output.percent(run.mfu)),
+                *(output.loss(run.loss, run.loss_name), output.percent(run.mfu)),
             )
             for run in found
         ]
@@ -90,14 +98,20 @@ def _facts(summary: dict[str, Any]) -> list[tuple[str, object]]:
         ("Processes", f"{ranks} on {hosts}"),
         ("Last step", None if summary["last_step"] < 0 else summary["last_step"]),
     ]
+    if summary["loss_name"]:
+        facts.append(("Loss", output.loss(summary["loss"], summary["loss_name"])))
+    if summary["evidence"]:
+        numbered = _STEP_SOURCES.get(summary["step_source"], summary["step_source"])
+        timed = _EVIDENCE.get(summary["evidence"], summary["evidence"])
+        facts.append(("Steps", f"numbered by {numbered}, and timed by {timed}"))
     if devices:
         facts.append(("Devices", f"{devices['count']} x {devices['kind']}"))
     if not summary["has_chip_readings"]:
         on_tpu = devices and devices["backend"] == "tpu"
         why = "see `tpuobs check`" if on_tpu else "no TPU was found"
         facts.append(("Chip readings", f"none: {why}"))
-    for title, counts in (("Events", summary["events"]), ("Dropped", summary["dropped"])):
-        if counts:
+    for title, key in (("Not timed", "untimed"), ("Events", "events"), ("Dropped", "dropped")):
+        if counts := summary[key]:
             facts.append(
                 (title, ", ".join(f"{name} {n:,}" for name, n in list(counts.items())[:12]))
             )
@@ -129,10 +143,12 @@ def _metrics(metrics: list[dict[str, Any]]) -> Any:
 
 
 def _pace(summary: dict[str, Any]) -> Any:
-    rows = [
-        (_PACE[name][0], _PACE[name][1](value)) for name, value in summary["performance"].items()
-    ]
-    return output.table((f"PACE (lowest rank, {summary['timing']}-timed)", ">MEDIAN"), rows)
+    rows = []
+    for name, overall in summary["performance"].items():
+        title, spell = _PACE[name]
+        rows.append((title, spell(overall), spell(summary["median_performance"].get(name))))
+    heading = f"PACE (lowest rank, {summary['timing']}-timed)"
+    return output.table((heading, ">OVERALL", ">MEDIAN"), rows)
 
 
 def _profiles(summary: dict[str, Any]) -> Any:

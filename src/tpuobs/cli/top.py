@@ -123,7 +123,7 @@ def _parts(view: View) -> list[Any]:
             *(
                 output.seconds(run["step_time"]),
                 output.percent(run["mfu"]),
-                output.number(run["loss"]),
+                output.loss(run["loss"], run["loss_name"]),
             ),
             ", ".join(filter(None, [run["phase"], *run["alerts"]])),
         )

@@ -16,9 +16,10 @@ from tpuobs.journal import frames, shapes
 from tpuobs.model.errors import TpuobsError
 from tpuobs.model.records import Column, Columns, Note, Table
 
-VERSION = (1, 0)
+VERSION = (1, 1)
 
 HEADER, DEFINITION, ROWS, NOTE, PACKED_ROWS, PACKED_NOTES, CARD = range(1, 8)
+STAMPS, PACKED_STAMPS = 8, 9
 
 _U32 = struct.Struct("<I")
 _FRAME_BYTES = 256 << 10
@@ -85,6 +86,10 @@ def encode_note(note: Note) -> bytes:
     return frames.encode(NOTE, to_json(note))
 
 
+def encode_stamps(lines: bytes) -> bytes:
+    return frames.encode(STAMPS, lines)
+
+
 @dataclass
 class Segment:
     """What has been decoded so far. `feed` takes a file's bytes, at once or as they come."""
@@ -92,6 +97,7 @@ class Segment:
     number: int | None = None
     tables: dict[int, Table] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    stamp_frames: list[tuple[int, bytes]] = field(default_factory=list)  # few readers need them
     size: int = 0  # of the bytes that have been taken
     damaged_bytes: int = 0
     torn_bytes: int = 0  # after the last whole frame
@@ -132,6 +138,14 @@ class Segment:
         elif kind == PACKED_NOTES:
             for line in _inflate(payload).splitlines():
                 self._add_note(line)
+        elif kind in (STAMPS, PACKED_STAMPS):
+            self.stamp_frames.append((kind, payload))
+
+    def stamp_lines(self) -> bytes:
+        return b"".join(
+            _inflate(payload) if kind == PACKED_STAMPS else payload
+            for kind, payload in self.stamp_frames
+        )
 
     def _define(self, described: bytes) -> Table:
         definition = json.loads(_inflate(described))
@@ -177,4 +191,6 @@ class Segment:
             if size >= _FRAME_BYTES or position == len(self.notes):
                 parts.append(frames.encode(PACKED_NOTES, zlib.compress(b"\n".join(lines), 1)))
                 lines, size = [], 0
+        if self.stamp_frames:
+            parts.append(frames.encode(PACKED_STAMPS, zlib.compress(self.stamp_lines(), 3)))
         return b"".join(parts)

@@ -71,4 +71,12 @@ def is_sound_card(card: Card) -> bool:
         and all(map(_is_a_time, (card.started, card.opened, card.seen)))
         and all(abs(step or 0) < 2**63 for step in (card.first_step, card.last_step, card.rank))
         and all(isinstance(n, _NUMBER) for n in (*card.seconds.values(), *card.dropped.values()))
+        and all(isinstance(count, int) for count in card.untimed.values())
+        and all(map(_is_a_total, card.totals.values()))
+    )
+
+
+def _is_a_total(total: object) -> bool:
+    return (
+        isinstance(total, list) and len(total) == 2 and all(isinstance(n, _NUMBER) for n in total)
     )

@@ -30,6 +30,7 @@ class JournalWriter:
         self._segment_bytes = segment_bytes
         self._tables: dict[Columns, Table] = {}
         self._notes: list[bytes] = []
+        self._stamps: list[bytes] = []
         self._tail: int | None = None
         self._written = segment.Segment(number=0)
         self._table_ids: dict[Columns, int] = {}
@@ -57,21 +58,25 @@ class JournalWriter:
     def add_note(self, note: Note) -> None:
         self._notes.append(segment.encode_note(note))
 
+    def add_stamps(self, lines: bytes) -> None:
+        self._stamps.append(segment.encode_stamps(lines))
+
     @property
     def held_bytes(self) -> int:
-        return sum(8 * len(t.cells) for t in self._tables.values()) + sum(map(len, self._notes))
+        rows = sum(8 * len(table.cells) for table in self._tables.values())
+        return rows + sum(map(len, self._notes + self._stamps))
 
     def discard(self, *, notes: bool) -> int:
         """Gives up the rows that are held, and the notes if asked. Returns how many were lost."""
         lost = sum(len(table) * len(table.columns) for table in self._tables.values())
-        self._tables = {}
+        self._tables, self._stamps = {}, []
         if notes:
             lost += len(self._notes)
             self._notes = []
         return lost
 
     def flush(self) -> None:
-        if not (self._tables or self._notes):
+        if not (self._tables or self._notes or self._stamps):
             return
         parts = [] if self._written.size else [segment.encode_header(self._number)]
         new_ids: dict[Columns, int] = {}
@@ -81,9 +86,9 @@ class JournalWriter:
                 table_id = new_ids[columns] = len(self._table_ids) + len(new_ids)
                 parts.append(segment.encode_definition(table_id, columns))
             parts.append(segment.encode_rows(table_id, table))
-        self._append(b"".join(parts + self._notes))
+        self._append(b"".join(parts + self._stamps + self._notes))
         self._table_ids |= new_ids
-        self._tables, self._notes = {}, []
+        self._tables, self._notes, self._stamps = {}, [], []
         if self._written.size >= self._segment_bytes:
             self._seal()
 
@@ -109,7 +114,9 @@ class JournalWriter:
         """Whole frames of a failed write stay, since a follower may have read them."""
         rows_before = {i: len(table) for i, table in self._written.tables.items()}
         notes_before, size_before = len(self._written.notes), self._written.size
+        stamps_before = len(self._written.stamp_frames)
         self._written.feed(landed)
+        del self._stamps[: len(self._written.stamp_frames) - stamps_before]
         self.growth += self._written.size - size_before
         for table_id, written in self._written.tables.items():
             self._table_ids[written.columns] = table_id

@@ -8,7 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tpuobs
+from tpuobs.mldiagnostics import _maxtext
 from tpuobs.model import layout, parsing
+from tpuobs.model.errors import MissingExtraError
+from tpuobs.model.settings import require_extras
+from tpuobs.recording.errors import say
 
 
 class _Configs(dict[str, Any]):
@@ -38,6 +42,16 @@ class MLRun:
 _opened: list[tpuobs.Run] = []
 
 
+def _is_installed(store: str | None, exports: list[str]) -> bool:
+    """The SDK's own examples name a project and a bucket, and must run on a base install."""
+    try:
+        require_extras(store, exports)
+    except MissingExtraError as error:
+        say(f"{error} Until then, the run is recorded without it.")
+        return False
+    return True
+
+
 def machinelearning_run(
     name: str,
     run_group: str | None = "",
@@ -63,14 +77,24 @@ def machinelearning_run(
 ) -> MLRun:
     """Opens this process's run, which closes at exit.
 
-    `gcs_path` is the store, `project` turns on Cloud Logging, and `run_workload_id` is the id.
+    `gcs_path` is the store, unless TPUOBS_STORE is set. `project` turns on Cloud Logging, and
+    `run_workload_id` is the id.
     System metrics and on-demand profiles are always on. Arguments that concern Google's control
     plane are accepted and unused.
     """
     modes = parsing.words((metrics_exporter_config or {}).get("mode") or "cloud_logging")
+    asked = ["cloud-logging"] if project and "cloud_logging" in modes else []
+    asked += ["otlp"] if "otel" in modes else []
     exports = [*(parsing.setting("export", parsing.exports) or ())]
-    exports += ["cloud-logging"] if project and "cloud_logging" in modes else []
-    exports += ["otlp"] if "otel" in modes else []
+    exports += [export for export in asked if _is_installed(None, [export])]
+    # MaxText always passes a folder of its own for each run, and its users cannot edit that.
+    store = parsing.setting("store", parsing.store)
+    if (
+        store is None
+        and gcs_path
+        and _is_installed(parsing.setting("store", parsing.store, gcs_path), [])
+    ):
+        store = gcs_path
     workload = run_workload_id or os.environ.get("RUN_WORKLOAD_ID", "").strip()
     while _opened:
         _opened.pop().finish()
@@ -79,10 +103,11 @@ def machinelearning_run(
         id=layout.slug(str(workload)) if workload else None,
         group=run_group or None,
         config=configs,
-        store=gcs_path or None,
+        store=store,
         export=exports,
         project=project or None,
     )
     _opened.append(run)
+    _maxtext.opened(configs)
     known = _Configs(configs) if isinstance(configs, dict) else _Configs()
     return MLRun(run.id, name, run_group, known, gcs_path, project, region)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tpuobs
+from tpuobs.mldiagnostics import _maxtext
 from tpuobs.recording.opening import current_session
 
 __all__ = ["record", "record_metrics"]
@@ -33,6 +34,7 @@ def record_metrics(
             continue
         name, value = item.get("metric_name", ""), item.get("value")
         own_step = step if item.get("step") is None else item["step"]
+        _maxtext.recorded(name, value)
         if isinstance(value, str):
             tpuobs.event(name, message=value, step=own_step)
         elif own_step is step and not item.get("labels") and name not in together:
@@ -48,4 +50,4 @@ def _refuse(item: object) -> None:
         message = (
             f"record_metrics takes a list of dicts, so one {type(item).__name__} was left out."
         )
-        session.faults.drop("unusable_value", message)
+        session.errors.drop("unusable_value", message)

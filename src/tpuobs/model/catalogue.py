@@ -85,7 +85,7 @@ TRAINER_CPU = "host/trainer_cpu_cores"
 TRAINER_MEMORY = "host/trainer_memory_bytes"
 
 # fmt: off
-RUN_INFO = _run("info", "Always 1. Describes a process of a run on this host.", labels="name group host slice worker accelerator timing")
+RUN_INFO = _run("info", "Always 1. Describes a process of a run on this host. `loss` names the series that is its loss.", labels="name group host slice worker accelerator timing loss")
 RUN_STATUS = _run("status", "1 for the status that this process has.", labels="status")
 RUN_START = _run("start_time_seconds", "When this process opened the run, as Unix time.")
 RUN_STEP = _run("step", "The last step that completed.")
@@ -97,7 +97,7 @@ RUN_FINDING = _run("finding", "1 while this host sees that kind of fault.", labe
 RUN_STEP_DURATION = define("run_step_duration_seconds", "run rank", "Step times.", kind="histogram")
 RUN_STEPS = _run("steps_total", "Steps timed. A journal row holds those since the row before.", STEPS)
 RUN_PHASE_SECONDS = _run("phase_seconds_total", "Wall time by what it went on. A journal row holds the time since the row before.", PHASE_SECONDS, "phase")
-_run("step_time_seconds", "Time between step completions, less exposed compilation and phases other than data.", STEP_TIME)
+_run("step_time_seconds", "Time between step completions, less interruptions such as compilation, evals and saves.", STEP_TIME)
 _run("data_wait_seconds", "Host time a step in the data phase, whether or not the device waited.", DATA_WAIT)
 _run("host_gap_seconds", "Time from a step's completion to the next one's dispatch.", HOST_GAP)
 _run("tokens_per_second", "Tokens a second, for the whole job.", TOKEN_RATE)

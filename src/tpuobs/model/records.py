@@ -113,6 +113,13 @@ class Card:
     progressed: float | None = None  # when `last_step` completed
     phase: str | None = None
     timing: str | None = None  # "device" or "host"
+    evidence: str | None = None  # "programs", "arrays" or "host"
+    step_source: str | None = None  # one of `stamps.STEP_SOURCES`
+    numbered_since: float | None = None  # earlier rows had their steps from another source
+    own_numbers: bool = False  # the step numbers are ours, so they say nothing of other attempts
+    timing_rules: int = 0  # the version that made the `perf/` series; 0 if there are no stamps
+    totals: dict[str, list[float]] = field(default_factory=dict)  # see model/pace.py
+    untimed: dict[str, int] = field(default_factory=dict)  # intervals, by reason
     loss: str | None = None  # the name of the series
     latest: dict[str, Any] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)

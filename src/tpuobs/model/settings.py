@@ -43,6 +43,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "hang_timeout": parsing.positive_duration,
     "close_timeout": parsing.duration,
     "strict": parsing.switch,
+    "instrument": parsing.switch,
     "max_journal_size": parsing.size,
     "max_profile_size": parsing.size,
 }
@@ -79,8 +80,9 @@ class Settings:
     flops_per_step: float | None = None
     peak_flops: float | None = None
     hang_timeout: float | None = None
-    close_timeout: float = 10.0
+    close_timeout: float | None = None
     strict: bool = False
+    instrument: bool = True
     max_journal_size: int = limits.JOURNAL_BYTES
     max_profile_size: int = limits.PROFILE_BYTES
 

@@ -10,7 +10,7 @@ from tpuobs.journal import cards
 from tpuobs.model import layout, limits
 from tpuobs.model.settings import Settings
 from tpuobs.ray._slices import import_ray
-from tpuobs.recording.faults import say
+from tpuobs.recording.errors import say
 from tpuobs.store.base import Entry
 from tpuobs.store.folder import FolderStore
 

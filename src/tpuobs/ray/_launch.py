@@ -18,8 +18,8 @@ from tpuobs.model.settings import Settings
 from tpuobs.ray import _slices
 from tpuobs.ray._courier import Courier
 from tpuobs.ray._worker import Location, Worker
-from tpuobs.recording import identity, launchers
-from tpuobs.recording.faults import say
+from tpuobs.recording.errors import say
+from tpuobs.recording.process import identity, launchers
 
 T = TypeVar("T")
 

@@ -21,6 +21,7 @@ from tpuobs.model import catalogue as c
 from tpuobs.model.catalogue import Metric
 from tpuobs.model.records import Column
 from tpuobs.recording import session as sessions
+from tpuobs.recording.emitter import Emitter
 
 _PUBLISH_SECONDS = 0.5
 _NAMESPACE = "tpuobs"
@@ -110,12 +111,12 @@ class Tally:
 class _Gatherer:
     def __init__(self) -> None:
         self._seen: dict[bytes, dict[str, Any]] = {}
-        self._by_run: weakref.WeakKeyDictionary[sessions.Session, dict[Column, float]]
+        self._by_run: weakref.WeakKeyDictionary[Emitter, dict[Column, float]]
         self._by_run = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def __call__(self, session: sessions.Session, closing: bool) -> None:
-        if session.card.rank != 0 or not (prefix := _key_prefix()):
+    def __call__(self, emitter: Emitter, closing: bool) -> None:
+        if not (prefix := _key_prefix()):
             return
         from ray.experimental import internal_kv as kv
 
@@ -126,10 +127,10 @@ class _Gatherer:
         stored = {key: kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys}
         with self._lock:
             states = {key: json.loads(value) for key, value in stored.items() if value}
-            readings = self._by_run.setdefault(session, {})
+            readings = self._by_run.setdefault(emitter, {})
             self._add(readings, states)
             if readings:
-                session.readings(readings, time.monotonic())
+                emitter.readings(readings)
         if closing and keys:
             kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_NAMESPACE)
 

@@ -4,50 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from threading import get_ident
-from time import monotonic
-from typing import TYPE_CHECKING
 
 from tpuobs.model import limits
-from tpuobs.recording.inbox import ITEM_BYTES, PHASE_ENTER, PHASE_LEAVE, STEP_ENTER, STEP_LEAVE
-from tpuobs.recording.values import name_of
-
-if TYPE_CHECKING:
-    from tpuobs.recording.session import Session
+from tpuobs.recording.loop import Loop
+from tpuobs.recording.profiling.capture_schedule import CaptureSchedule
+from tpuobs.recording.values.flatten import name_of
 
 
 class StepMark:
-    __slots__ = ("_session", "_step")
+    __slots__ = ("_captures", "_given", "_loop", "_source", "_step")
 
-    def __init__(self, session: Session, step: int) -> None:
-        self._session, self._step = session, step
+    def __init__(self, loop: Loop, captures: CaptureSchedule, step: int, source: str) -> None:
+        self._loop, self._captures, self._given, self._source = loop, captures, step, source
+        self._step: int | None = None
 
     def __enter__(self) -> None:
-        session, step = self._session, self._step
-        numbering = session.numbering
-        if not numbering.marked:
-            numbering.begin_marks()
-        numbering.step, numbering.in_step = step, True
-        if session.windows.watching:
-            session.windows.entering(step)
-        session.put((STEP_ENTER, ITEM_BYTES, step, monotonic(), get_ident()))
+        step = self._step = self._loop.enter_step(self._given, self._source)
+        if step is not None:
+            if self._captures.watching:
+                self._captures.entering(step)
+            self._loop.begin_step(step, self._source)
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        session = self._session
-        session.numbering.in_step = False
-        session.put((STEP_LEAVE, ITEM_BYTES, self._step, monotonic(), get_ident(), kind is None))
-        if session.windows.watching:
-            session.windows.leaving(self._step)
+        if self._step is not None:
+            self._loop.leave_step(completed=kind is None)
+            if self._captures.watching:
+                self._captures.leaving(self._step)
 
 
 class PhaseMark(ContextDecorator):
-    def __init__(self, find_session: Callable[[], Session | None], name: str) -> None:
-        self._find_session, self._name = find_session, name_of(name)[: limits.NAME_CHARACTERS]
+    def __init__(
+        self, find_loop: Callable[[], Loop | None], name: str, productive: bool | None = None
+    ) -> None:
+        self._find_loop, self._name = find_loop, name_of(name)[: limits.NAME_CHARACTERS]
+        self._productive = None if productive is None else bool(productive)
 
     def __enter__(self) -> None:
-        if session := self._find_session():
-            session.put((PHASE_ENTER, ITEM_BYTES, self._name, monotonic(), get_ident()))
+        if loop := self._find_loop():
+            loop.enter_phase(self._name, self._productive)
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        if session := self._find_session():
-            session.put((PHASE_LEAVE, ITEM_BYTES, self._name, monotonic(), get_ident()))
+        if loop := self._find_loop():
+            loop.leave_phase(self._name)

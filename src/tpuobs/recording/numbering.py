@@ -1,82 +1,125 @@
-"""Gives each `log` call its step."""
+"""Gives each mark and each `log` call the run's number for its step."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
-from tpuobs.model import limits
+from tpuobs.model import limits, stamps
 from tpuobs.model.records import Labels
-from tpuobs.recording.faults import Faults
-from tpuobs.recording.values import are_ready, is_jax_array
+from tpuobs.recording.epochs import Epochs
+from tpuobs.recording.errors import InternalErrors
+from tpuobs.recording.loss import Role
+from tpuobs.recording.values.arrays import are_ready, is_jax_array
 
-_MOST_CALLS = 100_000
+_MOST_KEYS = 100_000
+
+Keys = tuple[Any, ...]
 
 
 class Numbering:
-    def __init__(self, faults: Faults, on_renumber: Callable[[], object]) -> None:
-        self.step: int | None = None  # the latest
-        self.stride = 1  # between the last two steps that were logged
-        self.marked = False  # `run.step` is in use
-        self.in_step = False  # inside a `run.step` block
-        self.counted = False  # the numbers so far are ours, not the user's
-        self._faults = faults
-        self._on_renumber = on_renumber
-        self._first_call: tuple[Collection[Any], Labels] = ((), ())
+    """The step clock, as the training thread sees it.
+
+    One source moves it: `run.step`, else JAX's step annotation, else the training loss. Until
+    there is one of those, any series that is not an eval's stands in, but cannot move it back.
+    """
+
+    def __init__(self, on_new_epoch: Callable[[], None]) -> None:
+        self.source: str | None = None
+        self.step: int | None = None
+        self.stride = 1  # between the last two steps
+        self.is_marked = False
+        self.is_counted = False  # the loop gives no numbers, so they are ours
+        self.epochs = Epochs(on_new_epoch)
+        self._on_new_epoch = on_new_epoch
+        self._has_numbers = False
+        # For calls with no step: the step that they join, and the names that it has so far.
+        self._open_step: int | None = None
+        self._first_call: tuple[Keys, Labels] = ((), ())
         self._later_keys: set[tuple[Any, Labels]] = set()
 
-    def begin_marks(self) -> None:
-        if self.step is not None:
-            self._on_renumber()
-        self.marked, self.counted = True, False
+    def use(self, source: str) -> bool:
+        """Makes `source` the clock, unless a better one is. True if it now is."""
+        if stamps.takes_over(source, self.source):
+            self.source, self.is_marked = source, source in (stamps.ANNOTATION, stamps.RUN_STEP)
+            self.is_counted = False
+            self.start_again()
+        return source == self.source
 
-    def given(self, step: int, keys: Collection[Any], labels: Labels, ours: bool = False) -> None:
-        if self.marked:
-            return
-        if self.counted and not ours:
-            self.counted = False
-            if self.step == 0:
-                self._on_renumber()
-        if step != self.step:
+    def start_again(self) -> None:
+        self.step, self.epochs = None, Epochs(self._on_new_epoch)
+
+    def marked(self, step: int) -> int:
+        self.step = self.epochs.advance(step)
+        return self.step
+
+    def logged(
+        self, keys: Keys, labels: Labels, role: Role, given: int | None, count: int
+    ) -> tuple[int, str | None]:
+        """The call's step, and the source that it counts as, if any. It covers `count` steps."""
+        if self.is_marked and self.step is not None:
+            source = stamps.LOSS if role is Role.LOSS else None
+            if given is None:
+                return self.step, source
+            return self.epochs.place((keys[0], labels), given, False), source
+        source = self.source_of(role)
+        self._has_numbers |= given is not None and source is not None
+        if given is None:
+            step = self._implied(keys, labels, role)
+        elif source == stamps.LOSS:
+            step = self.epochs.advance(given, count)
+        else:
+            step = self.epochs.place((keys[0], labels), given, role is Role.OTHER)
+        if given is None or source or self.source != stamps.LOSS:
+            self._join(step + count - 1, keys, labels)
+        if source == stamps.SERIES and self.step is not None and step < self.step:
+            return step, None
+        if source:
             if self.step is not None and step > self.step:
-                self.stride = step - self.step
-            self.step, self._first_call = step, (keys, labels)
+                self.stride = step + count - 1 - self.step
+            self.step, self.is_counted = step + count - 1, not self._has_numbers
+        return step, source
+
+    def source_of(self, role: Role) -> str | None:
+        if role is Role.LOSS:
+            self.use(stamps.LOSS)
+            return stamps.LOSS
+        return stamps.SERIES if role is Role.OTHER and self.use(stamps.SERIES) else None
+
+    def _implied(self, keys: Keys, labels: Labels, role: Role) -> int:
+        """A new step starts when a name repeats, except an eval's once there is a loss."""
+        if self._open_step is None:
+            return 0
+        first_keys, first_labels = self._first_call
+        repeats = labels == first_labels and not set(keys).isdisjoint(first_keys)
+        repeats = repeats or any((key, labels) in self._later_keys for key in keys)
+        is_eval_batch = role is Role.EVAL and self.source == stamps.LOSS
+        return self._open_step + (repeats and not is_eval_batch)
+
+    def _join(self, step: int, keys: Keys, labels: Labels) -> None:
+        if step != self._open_step:
+            self._open_step, self._first_call = step, (keys, labels)
             self._later_keys.clear()
-        elif len(self._later_keys) < _MOST_CALLS:
+        elif len(self._later_keys) < _MOST_KEYS:
             self._later_keys.update((key, labels) for key in keys)
 
-    def implied(self, keys: Collection[Any], labels: Labels) -> int:
-        """The open or latest `run.step`. Without those, a new step starts when a name repeats."""
-        step = self.step
-        if step is None:
-            step, self.counted = 0, True
-        elif not self.marked and self._repeats(keys, labels):
-            step += 1
-        self.given(step, keys, labels, ours=True)
-        return step
 
-    def _repeats(self, keys: Collection[Any], labels: Labels) -> bool:
-        first_keys, first_labels = self._first_call
-        if labels == first_labels and not set(keys).isdisjoint(first_keys):
-            return True
-        return any((key, labels) in self._later_keys for key in keys)
-
-    def read(self, step: Any) -> Any:
-        """`step` as an int; a device array, if it is still pending; None, if it is no step."""
-        try:
-            if is_jax_array(step) and step.size == 1 and not are_ready([step]):
-                return step
-            if getattr(getattr(step, "device", None), "type", "cpu") != "cpu":
-                raise TypeError("reading a PyTorch device tensor would wait")
-            number = step.item() if hasattr(step, "item") else step
-            if isinstance(number, float) and number.is_integer():
-                number = int(number)
-            if abs(operator.index(number)) <= limits.LARGEST_STEP:
-                return int(number)
-        except (TypeError, ValueError, AttributeError, RuntimeError):
-            pass
-        shown = repr(step)[:40] if isinstance(step, str | float) else f"a {type(step).__name__}"
-        message = f"a step is a whole number up to 2**53, not {shown}. That call was not recorded."
-        self._faults.drop("bad_step", message)
-        return None
+def read_step(step: Any, errors: InternalErrors) -> Any:
+    """`step` as an int; a device array, if it is still pending; None, if it is no step."""
+    try:
+        if is_jax_array(step) and step.size == 1 and not are_ready([step]):
+            return step
+        if getattr(getattr(step, "device", None), "type", "cpu") != "cpu":
+            raise TypeError("reading a PyTorch device tensor would wait")
+        number = step.item() if hasattr(step, "item") else step
+        if isinstance(number, float) and number.is_integer():
+            number = int(number)
+        if abs(operator.index(number)) <= limits.LARGEST_STEP:
+            return int(number)
+    except (TypeError, ValueError, AttributeError, RuntimeError):
+        pass
+    shown = repr(step)[:40] if isinstance(step, str | float) else f"a {type(step).__name__}"
+    message = f"a step is a whole number up to 2**53, not {shown}. That call was not recorded."
+    errors.drop("bad_step", message)
+    return None

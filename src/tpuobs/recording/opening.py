@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from time import time as wall_time
 from typing import Any, TypeVar
 
 from tpuobs.model import parsing
 from tpuobs.model.settings import Settings, require_extras
-from tpuobs.recording import identity, launchers
-from tpuobs.recording.faults import Faults, say
-from tpuobs.recording.folder import open_journal
-from tpuobs.recording.keeper import explain_stdout
+from tpuobs.recording.batches import Batches, timed_batches
+from tpuobs.recording.errors import InternalErrors, say
 from tpuobs.recording.marks import PhaseMark
-from tpuobs.recording.profile_block import ProfileBlock
+from tpuobs.recording.monitors.sidecar_supervisor import explain_stdout
+from tpuobs.recording.process import identity, launchers
+from tpuobs.recording.profiling.block import ProfileBlock
+from tpuobs.recording.profiling.tracer import TraceOptions
 from tpuobs.recording.run import Run, open_runs
 from tpuobs.recording.session import Session
-from tpuobs.recording.tracer import TraceOptions
+from tpuobs.recording.writer.folder import open_journal
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ def run(
     hang_timeout: float | str | None = None,
     close_timeout: float | str | None = None,
     strict: bool | None = None,
+    instrument: bool | None = None,
 ) -> Run:
     """Opens a run. Use it in a `with` block, call `finish()`, or let it close at exit.
 
@@ -61,11 +63,11 @@ def run(
     settings = Settings.resolve(arguments)
     if settings.sidecar:
         require_extras(settings.store, settings.export)
-    faults, launch = Faults(settings.strict), launchers.detect()
+    errors, launch = InternalErrors(settings.strict), launchers.detect()
     card = identity.new_card(settings, launch, wall_time())
     opened = Run(card.run)
-    if journal := open_journal(settings, card, faults):
-        opened._begin(Session(settings, launch, journal, faults, opened._close_first_at_exit))
+    if journal := open_journal(settings, card, errors):
+        opened._begin(Session(settings, launch, journal, errors, opened._close_first_at_exit))
         opened.configure(config)
         mirrored = f", mirrored to {settings.store}" if settings.store else ""
         say(f"run {card.run} is in {settings.dir / card.run}{mirrored}")
@@ -87,9 +89,15 @@ def current_session() -> Session | None:
     return _current()._session
 
 
-def log(values: Any, step: Any = None, *, labels: Mapping[str, object] | None = None) -> None:
+def log(
+    values: Any,
+    step: Any = None,
+    *,
+    labels: Mapping[str, object] | None = None,
+    stacked: bool = False,
+) -> None:
     """`Run.log` on the current run."""
-    _current().log(values, step, labels=labels)
+    _current().log(values, step, labels=labels, stacked=stacked)
 
 
 def step(n: Any) -> AbstractContextManager[None]:
@@ -97,14 +105,14 @@ def step(n: Any) -> AbstractContextManager[None]:
     return _current().step(n)
 
 
-def phase(name: str) -> PhaseMark:
+def phase(name: str, productive: bool | None = None) -> PhaseMark:
     """`Run.phase` on the current run. As a decorator, it finds the run at each call."""
-    return PhaseMark(current_session, name)
+    return PhaseMark(lambda: _current()._loop(), name, productive)
 
 
-def batches(iterable: Iterable[T]) -> Iterator[T]:
-    """`Run.batches` on the run that is current when the first batch is asked for."""
-    yield from _current().batches(iterable)
+def batches(iterable: Iterable[T]) -> Batches[T]:
+    """`Run.batches` on the run that is current when each batch is asked for."""
+    return timed_batches(iterable, current_session)
 
 
 def event(name: str, /, **fields: Any) -> None:
@@ -127,7 +135,7 @@ def profile(
 ) -> ProfileBlock:
     """`Run.profile` on the current run. As a decorator, it finds the run at each call."""
     wanted = TraceOptions(name, ranks, host_tracer, python_tracer, options)
-    return ProfileBlock(current_session, wanted)
+    return ProfileBlock(lambda: _current()._captures(), wanted)
 
 
 def profile_steps(start: int, stop: int, **keywords: Any) -> None:

@@ -5,29 +5,31 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
-from time import monotonic
 from typing import Any, Self, TypeVar
 
-from tpuobs.model import limits, parsing
+from tpuobs.model import limits, parsing, stamps
 from tpuobs.model.errors import SettingError
 from tpuobs.model.records import Labels, as_labels
 from tpuobs.model.settings import PARSERS
-from tpuobs.recording import values as sorting
-from tpuobs.recording.exits import ExitWatch, at_child_exit
-from tpuobs.recording.inbox import ARRAY_BYTES, ITEM_BYTES, LOG, NUMBERS, SPAN, VALUE_BYTES
+from tpuobs.recording.batches import Batches, timed_batches
+from tpuobs.recording.loop import Loop
 from tpuobs.recording.marks import PhaseMark, StepMark
-from tpuobs.recording.profile_block import ProfileBlock
+from tpuobs.recording.numbering import read_step
+from tpuobs.recording.process.exits import ExitWatch, at_child_exit
+from tpuobs.recording.profiling.block import ProfileBlock
+from tpuobs.recording.profiling.capture_schedule import CaptureSchedule, Window
+from tpuobs.recording.profiling.tracer import TraceOptions
 from tpuobs.recording.session import Session
-from tpuobs.recording.tracer import TraceOptions
-from tpuobs.recording.windows import Window
+from tpuobs.recording.values.flatten import FlattenedValues, name_of
+from tpuobs.recording.write_queue import LogCall
 
 T = TypeVar("T")
 
-_MEASURES = ("loss", "tokens_per_step", "examples_per_step", "flops_per_step", "peak_flops")
-_LATE_SETTINGS = (*_MEASURES, "hang_timeout", "close_timeout")
+_AMOUNTS = ("tokens_per_step", "examples_per_step", "flops_per_step", "peak_flops")
+_LATE_SETTINGS = ("loss", *_AMOUNTS, "hang_timeout", "close_timeout")
 
 open_runs: list[Run] = []
 
@@ -59,50 +61,72 @@ class Run:
         return self._id
 
     def log(
-        self, values: Any, step: Any = None, *, labels: Mapping[str, object] | None = None
+        self,
+        values: Any,
+        step: Any = None,
+        *,
+        labels: Mapping[str, object] | None = None,
+        stacked: bool = False,
     ) -> None:
-        """Records a dict of numbers, arrays or further dicts. It never waits for the device."""
+        """Records values at a step. It never waits for the device.
+
+            run.log({"loss": loss, "eval": {"accuracy": accuracy}}, step)
+
+        Args:
+            values: A dict of numbers, arrays or further dicts. JAX arrays may still be pending.
+            step: An int or a JAX scalar. By default it is the step that is marked, and with no
+                marks a new step starts when a name repeats.
+            labels: Makes these values series of their own, such as `{"split": "a"}`.
+            stacked: Each vector holds consecutive steps from `step` on, as `lax.scan` returns
+                them. Otherwise its elements are series of their own.
+
+        A value that cannot be recorded gives one warning, or raises `TpuobsError` if the run is
+        strict.
+        """
         session = self._session
         if session is None:
             return
         try:
-            at = monotonic()
             if self._exit_watch.exit is not None:
                 self._exit_watch.forget_if_caught()
             # Between steps the caches are cold, and each builtin or call costs microseconds.
             is_plain = type(values) is dict and labels is None
             if is_plain:
-                values = values.copy()
                 for value in values.values():
                     if type(value) is not float and type(value) is not int:
                         is_plain = False
                         break
+            call: LogCall | None
             if is_plain and values and (step is None or (type(step) is int and 0 <= step < 2**53)):
-                if step is None:
-                    step = session.numbering.implied(values, ())
-                else:
-                    session.numbering.given(step, values, ())
-                cost = ITEM_BYTES + VALUE_BYTES * len(values)
-                session.put((NUMBERS, cost, values, step, at, get_ident()))
+                call = session.loop.log_numbers(values, step)
             else:
-                step = _log_anything(session, values, step, labels, at)
-            if session.windows.watching and step is not None:
-                session.windows.logged(step)
+                call = _log_anything(session, values, step, labels, stacked)
+            if session.captures.watching and call and call.source and call.step is not None:
+                session.captures.logged(call.step + call.steps - 1)
         except SettingError as error:
-            session.faults.drop("bad_labels", f"{error} That call was not recorded.")
+            session.errors.drop("bad_labels", f"{error} That call was not recorded.")
         except Exception as error:
-            session.faults.internal("log a call", error)
-        if session.faults.unraised:
-            session.faults.raise_if_strict()
+            session.errors.internal("log a call", error)
+        if session.errors.unraised:
+            session.errors.raise_if_strict()
 
     def step(self, n: Any) -> AbstractContextManager[None]:
-        """Marks a block as step `n`."""
+        """Marks a block as step `n`. The programs that it dispatches are that step's work.
+
+            with run.step(n):
+                state, metrics = train_step(state, batch)
+                run.log(metrics)
+
+        Leaving the block does not wait for the device: the step completes when its programs do.
+        A block may stand for several steps, if `n` rises by that many each time. Entering the
+        same `n` again continues the step, as in gradient accumulation.
+        """
         session = self._session
         if session is None:
             return nullcontext()
         if type(n) is not int or abs(n) > limits.LARGEST_STEP:
-            n = session.numbering.read(n)
-            session.faults.raise_if_strict()
+            n = read_step(n, session.errors)
+            session.errors.raise_if_strict()
             if n is None:
                 return nullcontext()
             if type(n) is not int:
@@ -110,52 +134,75 @@ class Run:
                     "run.step() was given an array that is still being computed, so that step "
                     "is taken to follow the last. Pass a Python int."
                 )
-                session.faults.warn("pending_step", message)
-                n = 0 if session.numbering.step is None else session.numbering.step + 1
-        return StepMark(session, n)
+                session.errors.warn("pending_step", message)
+                numbering = session.loop.numbering
+                n = 0 if numbering.step is None else numbering.step - numbering.epochs.offset + 1
+        return StepMark(session.loop, session.captures, n, stamps.RUN_STEP)
 
-    def phase(self, name: str) -> PhaseMark:
-        """Marks a block as `data`, `eval`, `checkpoint`, `restore`, or any name of your own."""
-        return PhaseMark(lambda: self._session, name)
+    def phase(self, name: str, productive: bool | None = None) -> PhaseMark:
+        """Marks a block, or each call of a decorated function, as a phase.
 
-    def batches(self, iterable: Iterable[T]) -> Iterator[T]:
-        """Yields the loader's batches, timing each as the `data` phase."""
-        began = monotonic()
-        for batch in iterable:
-            if session := self._session:
-                session.put((SPAN, ITEM_BYTES, "data", began, monotonic(), get_ident()))
-            yield batch
-            began = monotonic()
+            with run.phase("rollout", productive=True):
+                batch = sample(policy)
+
+        Args:
+            name: `data`, `eval`, `checkpoint`, `restore`, or a name of your own.
+            productive: Whether the phase is the job's real work. By default, a phase with a name
+                of your own is that inside a step, and is not outside one.
+        """
+        return PhaseMark(self._loop, name, productive)
+
+    def batches(self, iterable: Iterable[T]) -> Batches[T]:
+        """Wraps a loader, so that each fetch is timed as the `data` phase.
+
+            for batch in run.batches(loader):
+                ...
+
+        The result has the loader's length and attributes, and can be iterated again if the loader
+        can. An exception from the loader is recorded, and raised as usual.
+        """
+        return timed_batches(iterable, lambda: self._session)
 
     def event(self, name: str, /, **fields: Any) -> None:
-        """Puts a note on the run's timeline."""
+        """Puts a note on the run's timeline, such as `run.event("lr_drop", to=1e-4)`."""
         if session := self._session:
-            with session.faults.contained("record an event"):
-                session.event(
-                    sorting.name_of(name)[: limits.NAME_CHARACTERS], fields, source="user"
-                )
-            session.faults.raise_if_strict()
+            with session.errors.contained("record an event"):
+                name = name_of(name)[: limits.NAME_CHARACTERS]
+                session.emitter.event(name, fields, source="user")
+            session.errors.raise_if_strict()
+
+    def performance(self) -> dict[str, float]:
+        """The latest figures as a flat dict, to pass to another tracker. It never waits.
+
+            wandb.log(metrics | run.performance())
+
+        The keys are the names of the `perf/` series, such as `perf/step_time` and `perf/mfu`, over
+        the last minute or so; and `perf/goodput`, since this process started. A figure that is not
+        known yet is left out.
+        """
+        return dict(self._session.writer.written.performance) if self._session else {}
 
     def configure(self, config: Any = None, **settings: Any) -> None:
-        """Adds to the config, or sets `loss`, a per-step amount, `peak_flops` or a timeout."""
+        """Adds to the config, or changes a setting of the open run.
+
+            run.configure({"parameters": count}, flops_per_step=6 * count * tokens)
+
+        The settings are `loss`, `tokens_per_step`, `examples_per_step`, `flops_per_step`,
+        `peak_flops`, `hang_timeout` and `close_timeout`. A wrong one gives a warning, or raises
+        `TpuobsError` if the run is strict.
+        """
         session = self._session
         if session is None:
             return
         for name, value in settings.items():
             try:
-                if name not in _LATE_SETTINGS:
-                    raise SettingError(f"configure() takes config, {', '.join(_LATE_SETTINGS)}.")
-                if value is not None:
-                    setattr(session.settings, name, parsing.parse(name, PARSERS[name], value))
+                _change_setting(session, name, value)
             except SettingError as error:
-                session.faults.drop("bad_setting", f"{name} was not set. {error}", key=name)
-        with session.faults.contained("record the config"):
-            if config is not None:
-                session.note("config", config, limits.CONFIG_BYTES)
-            chosen = {name: getattr(session.settings, name) for name in _MEASURES}
-            if chosen := {name: value for name, value in chosen.items() if value is not None}:
-                session.note("environment", {"settings": chosen})
-        session.faults.raise_if_strict()
+                session.errors.drop("bad_setting", f"{name} was not set. {error}", key=name)
+        if config is not None:
+            with session.errors.contained("record the config"):
+                _record_config(session, config)
+        session.errors.raise_if_strict()
 
     def profile(
         self,
@@ -168,7 +215,7 @@ class Run:
     ) -> ProfileBlock:
         """Captures an XProf trace of a block, or of each call of a decorated function."""
         wanted = TraceOptions(name, ranks, host_tracer, python_tracer, options)
-        return ProfileBlock(lambda: self._session, wanted)
+        return ProfileBlock(self._captures, wanted)
 
     def profile_steps(
         self,
@@ -194,19 +241,17 @@ class Run:
         if stop <= start or (every is not None and every < stop - start):
             raise SettingError("profile_steps needs start < stop, and every >= stop - start.")
         if session := self._session:
-            session.windows.add(Window(start, stop, wanted, every, relative))
-            if session.numbering.step is not None:
-                session.windows.logged(session.numbering.step, again=True)
+            session.captures.add(Window(start, stop, wanted, every, relative))
+            if session.loop.numbering.step is not None:
+                session.captures.logged(session.loop.numbering.step, again=True)
 
     def flush(self, timeout: float | None = None) -> bool:
         """Waits until everything logged is in the journal. False if the time ran out first."""
         session = self._session
         if session is None:
             return True
-        written = session.recorder.flush(
-            session.settings.close_timeout if timeout is None else timeout
-        )
-        session.faults.raise_if_strict()
+        written = session.writer.flush(session.close_timeout if timeout is None else timeout)
+        session.errors.raise_if_strict()
         return written
 
     def finish(self) -> None:
@@ -226,6 +271,12 @@ class Run:
     def __repr__(self) -> str:
         return f"<tpuobs.Run {self._id}>"
 
+    def _loop(self) -> Loop | None:
+        return self._session.loop if self._session else None
+
+    def _captures(self) -> CaptureSchedule | None:
+        return self._session.captures if self._session else None
+
     def _begin(self, session: Session) -> None:
         self._session = session
         self._exit_watch.start()
@@ -233,6 +284,8 @@ class Run:
         open_runs.append(self)
         self._close_first_at_exit()
         session.start()
+        for name in ("loss", *_AMOUNTS):
+            _change_setting(session, name, getattr(session.settings, name))
 
     def _close_first_at_exit(self) -> None:
         """Exit hooks run newest first, and JAX's takes away the arrays that we still read."""
@@ -250,10 +303,10 @@ class Run:
         atexit.unregister(self.finish)
         if self._cancel_child_hook:
             self._cancel_child_hook()
-        with session.faults.contained("close the run"):
+        with session.errors.contained("close the run"):
             session.close(error)
         if error is None:
-            session.faults.raise_if_strict()
+            session.errors.raise_if_strict()
 
 
 def _checked(labels: Mapping[str, object]) -> Labels:
@@ -268,33 +321,44 @@ def _checked(labels: Mapping[str, object]) -> Labels:
 
 
 def _log_anything(
-    session: Session, values: Any, step: Any, given_labels: Mapping[str, object] | None, at: float
-) -> int | None:
-    """Enqueues a call with arrays, labels or unusual types. Returns the step, if it is known."""
-    found = sorting.Sorted(values, session.faults)
-    keys, numbers = tuple(found.keys), tuple(found.numbers)
-    pending: sorting.Pending | None = found.pending
-    labels = _checked(given_labels) if given_labels else ()
-    all_keys = (*keys, *pending.keys) if pending else keys
-    if not all_keys:
+    session: Session, values: Any, step: Any, labels: Mapping[str, object] | None, stacked: bool
+) -> LogCall | None:
+    """Enqueues a call with arrays, labels or unusual types."""
+    found = FlattenedValues(values, session.errors, stacked)
+    pairs = _checked(labels) if labels else ()
+    if not (found.keys or found.arrays):
         return None
-    if step is None:
-        step = session.numbering.implied(all_keys, labels)
-    elif (step := session.numbering.read(step)) is None:
+    if step is not None and (step := read_step(step, session.errors)) is None:
         return None
-    elif type(step) is int:
-        session.numbering.given(step, all_keys, labels)
-    else:
-        pending = pending or sorting.Pending()
-        pending.arrays.append(step)
-    cost = ITEM_BYTES + VALUE_BYTES * len(keys)
-    if pending is None or not pending.arrays:
-        pending = None
-    else:
-        cost += ARRAY_BYTES * len(pending.arrays)
-        pending.logged_at, pending.watched = at, not pending.is_ready()
-        pending.ready_at = None if pending.watched else at
-    queued = session.put((LOG, cost, keys, numbers, pending, step, labels, at, get_ident()))
-    if queued and pending is not None and pending.watched:
-        session.clock.watch(pending)
-    return step if type(step) is int else None
+    call = session.loop.log(found, step, pairs, stacked)
+    if not stacked and (loss := session.loop.losses.training) in found.vectors:
+        message = (
+            f"{loss!r} is a vector, so each element is a series of its own. If they are "
+            "consecutive steps, as from lax.scan, pass stacked=True."
+        )
+        session.errors.warn("vector_loss", message)
+    return call
+
+
+def _change_setting(session: Session, name: str, given: Any) -> None:
+    if name not in _LATE_SETTINGS:
+        raise SettingError(f"configure() takes config, {', '.join(_LATE_SETTINGS)}.")
+    if given is None:
+        return
+    value = parsing.parse(name, PARSERS[name], given)
+    setattr(session.settings, name, value)
+    if name in _AMOUNTS:
+        session.set_amount(name, value)
+    elif name == "loss":
+        session.loop.losses.reconsider()
+        session.emitter.note("environment", {"settings": {name: value}})
+
+
+def _record_config(session: Session, config: Any) -> None:
+    stored = session.emitter.note("config", config, limits.CONFIG_BYTES)
+    if not isinstance(stored, dict | list) and not isinstance(config, str | os.PathLike):
+        message = (
+            f"the values of a config of type {type(config).__name__} could not be read, so it is "
+            "kept as text. Pass a dict."
+        )
+        session.errors.warn("config", message)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from tpuobs.journal.follower import Batch, Cursor
 from tpuobs.model import catalogue as c
-from tpuobs.model.records import Card, Column, Note
+from tpuobs.model import pace
+from tpuobs.model.records import Card, Column, Columns, Note
 from tpuobs.model.spelling import encodable, json_number
 
 SUMMARY_SECONDS = 60.0
@@ -26,7 +27,7 @@ _BYTES_PER_FIELD = 24
 _SEVERITIES = {"info": "INFO", "warning": "WARNING", "error": "ERROR", "critical": "CRITICAL"}
 _SUMMARISED_READINGS = (c.DUTY_CYCLE, c.TENSORCORE, c.HBM_USED, c.THROTTLE, c.HOST_CPU)
 _SUMMARISED = {metric.journal for metric in (*_SUMMARISED_READINGS, c.HOST_MEMORY_USED)}
-_SUMMARISED |= {c.STEP_TIME, c.DATA_WAIT, c.HOST_GAP, c.MFU, c.MEMORY_USED}
+_SUMMARISED |= {c.STEP_TIME, c.DATA_WAIT, c.HOST_GAP, c.TOKEN_RATE, c.MFU, c.MEMORY_USED}
 
 
 class Entry(NamedTuple):
@@ -44,7 +45,7 @@ class _Group:
     place: str
     step: float
     values: dict[str, float] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
 
 
 def is_detailed(card: Card, all_ranks: bool) -> bool:
@@ -127,12 +128,20 @@ def _groups(batch: Batch, detailed: bool) -> Iterator[tuple[str, _Group]]:
             for at, name in each:
                 group.values[name] = row[at]
             for at, name in averaged:
-                group.step = row[0]
-                count = group.counts[name] = group.counts.get(name, 0) + 1
+                group.step, weight = row[0], _weight(name, table.columns, row)
+                total = group.weights[name] = group.weights.get(name, 0.0) + weight
                 mean = group.values.get(name, 0.0)
-                group.values[name] = mean + (row[at] - mean) / count
+                group.values[name] = mean + (row[at] - mean) * weight / total
     yield from (("step", group) for group in (*redone, *steps.values()))
     yield from (("summary", group) for group in minutes.values())
+
+
+def _weight(name: str, columns: Columns, row: tuple[float, ...]) -> float:
+    """Readings count alike. Step time and MFU are totals over time, as they are for a run."""
+    if name not in pace.FIGURES or not {Column(c.STEPS), Column(c.STEP_TIME)} <= set(columns):
+        return 1.0
+    steps, step_time = (row[2 + columns.index(Column(own))] for own in (c.STEPS, c.STEP_TIME))
+    return pace.weight(name, steps, steps * step_time) or 1.0
 
 
 def _within_limit(values: dict[str, float]) -> Iterator[dict[str, float]]:

@@ -78,7 +78,7 @@ class _Trainer:
         card = self.card
         key = (card.run, str(card.rank))
         about = (card.name, card.group, card.host, card.slice, card.worker)
-        about_all = (*about, card.accelerator, card.timing)
+        about_all = (*about, card.accelerator, card.timing, card.loss)
         yield Sample(c.RUN_INFO, key + tuple(text or "" for text in about_all), 1)
         yield Sample(c.RUN_STATUS, (*key, card.status if card.closed else "running"), 1)
         yield Sample(c.RUN_START, key, card.opened)

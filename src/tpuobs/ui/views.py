@@ -63,7 +63,10 @@ def _header(run: OpenRun, query: Query) -> Any:
 
 
 def _overview(run: OpenRun, query: Query) -> Any:
-    return asdict(run.diagnosis) | {"pace": overview.pace(run.history)}
+    return asdict(run.diagnosis) | {
+        "pace": overview.pace(run.history),
+        "median_pace": overview.median_pace(run.history),
+    }
 
 
 def _metrics(run: OpenRun, query: Query) -> Any:

@@ -18,6 +18,7 @@ function findingBadges({ findings }) {
 }
 
 const nameCell = (run) => [el("a", { href: address.ofRun(run.id) }, run.name), el("small", run.id)];
+const lossName = (run) => (run.loss_name && run.loss_name !== "loss" ? ` (${run.loss_name})` : "");
 // Heading, what it sorts by, and its cell. The last three need a run's journals, and come later.
 const RUN_COLUMNS = [
   ["Run", (run) => run.name, nameCell],
@@ -32,7 +33,7 @@ const RUN_COLUMNS = [
     (run) => spell.seconds(run.updated - run.started),
   ],
   [">Step", (run) => run.last_step, (run) => spell.whole(run.last_step < 0 ? null : run.last_step)],
-  [">Loss", (run) => run.loss, (run) => spell.number(run.loss)],
+  [">Loss", (run) => run.loss, (run) => spell.number(run.loss) + lossName(run)],
   [">MFU", (run) => run.mfu, (run) => spell.percent(run.mfu)],
   [">Goodput", (run) => run.goodput, (run) => (run.findings ? spell.percent(run.goodput) : "")],
   ["Findings", (run) => run.findings?.length, findingBadges],

@@ -16,7 +16,7 @@ const LEDGER_COLOURS = {
   other: "faint",
 };
 
-function headline(header, { goodput, pace, seconds }) {
+function headline(header, { goodput, pace, median_pace, seconds }) {
   const rate =
     pace["perf/examples_per_second"] && !pace["perf/tokens_per_second"] ? "Examples" : "Tokens";
   const tiles = [
@@ -30,18 +30,22 @@ function headline(header, { goodput, pace, seconds }) {
       spell.whole(header.last_step < 0 ? null : header.last_step),
       plural(header.attempts, "attempt"),
     ],
-    ["Loss", spell.number(header.loss), "latest"],
-    ["Step time", spell.seconds(pace["perf/step_time"]), "median"],
+    ["Loss", spell.number(header.loss), `latest ${header.loss_name ?? ""}`],
+    [
+      "Step time",
+      spell.seconds(pace["perf/step_time"]),
+      `overall; median ${spell.seconds(median_pace["perf/step_time"])}`,
+    ],
     [
       `${rate} a second`,
       spell.number(pace[`perf/${rate.toLowerCase()}_per_second`]),
-      pace[`perf/${rate.toLowerCase()}_per_second`] ? "median" : "set tokens_per_step",
+      pace[`perf/${rate.toLowerCase()}_per_second`] ? "overall" : "set tokens_per_step",
     ],
     [
       "MFU",
       spell.percent(pace["perf/mfu"]),
       pace["perf/mfu"]
-        ? "median"
+        ? "overall"
         : pace["perf/tflops_per_device"]
           ? "set peak_flops"
           : "set flops_per_step",

@@ -1,0 +1,1 @@
+"""Hooks into other libraries, one file each. They import a library only after the job has."""

@@ -1,0 +1,191 @@
+"""Sees each call of a compiled JAX program, and picks one output that shows when it ends.
+
+JAX calls a private hook after each warm call. It uses the same hook for `jax_debug_nans`, and
+then keeps it. First calls, and programs with callbacks, go through Python instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from tpuobs.instrument import hooks, jax_private
+from tpuobs.model import stamps
+
+# Larger outputs are watched through a weak reference, which keeps no device memory in use.
+_SMALL_ELEMENTS = 16_384
+_CANDIDATES = 8
+# A program that has finished within each of its last calls is looked at only this often.
+_INSTANT_CALLS, _INSTANT_INTERVAL = 3, stamps.MILLISECOND
+_MOST_SLOW_PROGRAMS = 10_000
+# JAX's own operations are too small to matter, except those that run the user's code.
+_WRAPPING_MODULES = ("jax._src.pmap", "jax._src.pjit", "jax._src.shard_map")
+_WRAPPING_OPERATIONS = ("scan", "while")
+
+
+class ProgramListener(hooks.Listener, Protocol):
+    def dispatched(
+        self, source: str, program: str, at: int, calls: int, output: Any, is_pending: bool
+    ) -> None:
+        """`output` is an array, or a weak reference to one."""
+
+
+def _child(node: Any, key: Any) -> Any:
+    if type(node) in (tuple, list, dict):
+        return node[key]
+    return sys.modules["jax"].tree_util.tree_leaves(node)[key]
+
+
+def _arrays(node: Any, path: tuple[Any, ...]) -> list[tuple[tuple[Any, ...], Any]]:
+    """Each array with its path. Plain containers are indexed, since flattening is slow."""
+    jax = sys.modules["jax"]
+    if isinstance(node, jax.Array):
+        return [(path, node)] if hasattr(node, "is_ready") and hasattr(node.dtype, "kind") else []
+    if type(node) is dict:
+        children = list(node.items())
+    elif type(node) in (tuple, list):
+        children = list(enumerate(node))
+    else:
+        leaves = enumerate(jax.tree_util.tree_leaves(node))
+        children = [(key, leaf) for key, leaf in leaves if isinstance(leaf, jax.Array)]
+    return [found for key, child in children for found in _arrays(child, (*path, key))]
+
+
+class _Program:
+    """One function. Which of its thousands of outputs to watch is worked out once."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.instant_calls = self.unreported_calls = self.reported_at = 0
+        self._paths: list[tuple[tuple[Any, ...], tuple[int, ...]]] = []  # with the shape there
+        self._is_small = True
+        self._watched: Callable[[], Any] = lambda: None
+
+    def report(self, source: str, outputs: Any, at: int, is_at_return: bool) -> None:
+        output = self._output(outputs)
+        if output is None:
+            return
+        is_pending = not output.is_ready()
+        self.instant_calls = 0 if is_pending else self.instant_calls + 1
+        calls, self.unreported_calls, self.reported_at = self.unreported_calls + 1, 0, at
+        self._watched = weakref.ref(output)
+        held = output if self._is_small else self._watched
+        for listener in HOOK.listeners:
+            listener.dispatched(source, self.name, at, calls, held, is_pending or not is_at_return)
+
+    def _output(self, outputs: Any) -> Any:
+        previous = self._watched()
+        if previous is not None and len(self._paths) > 1 and previous.is_deleted():
+            del self._paths[0]  # it is donated to the next call, so it cannot be watched
+            self._is_small = _is_small(self._paths[0][1])
+        try:
+            path, shape = self._paths[0]
+            output = functools.reduce(_child, path, outputs)
+            if output.shape == shape:
+                return output
+        except (LookupError, TypeError, AttributeError):  # other arguments gave other outputs
+            pass
+        # Metrics are small floats that come last, and unlike the state they are not donated.
+        found = sorted(
+            _arrays(outputs, ())[::-1],
+            key=lambda item: (item[1].size, item[1].dtype.kind in "iub"),
+        )
+        self._paths = [(path, array.shape) for path, array in found[:_CANDIDATES]]
+        self._is_small = not found or _is_small(found[0][1].shape)
+        return found[0][1] if found else None
+
+
+def _is_small(shape: tuple[int, ...]) -> bool:
+    return functools.reduce(int.__mul__, shape, 1) <= _SMALL_ELEMENTS
+
+
+# By the id of the function, which must not be kept alive. None for those that do not matter.
+_programs: dict[int, _Program | None] = {}
+_slow_programs: dict[str, tuple[_Program, set[int]]] = {}  # with the executables seen
+_unnamed = itertools.count(1)
+
+
+def _describe(function: Any) -> _Program | None:
+    module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", None)
+    is_wrapper = module in _WRAPPING_MODULES or name in _WRAPPING_OPERATIONS
+    program = None
+    if is_wrapper or not module.startswith("jax."):
+        program = _Program(str(name or f"program {next(_unnamed)}"))
+    weakref.finalize(function, _programs.pop, id(function), None).atexit = False
+    _programs[id(function)] = program
+    return program
+
+
+def _after_call(function: Any, args: Any, kwargs: Any, outputs: Any) -> None:
+    try:
+        try:
+            program = _programs[id(function)]
+        except KeyError:
+            program = _describe(function)
+        if program is None:
+            return
+        at = stamps.now()
+        if program.instant_calls >= _INSTANT_CALLS and at < program.reported_at + _INSTANT_INTERVAL:
+            program.unreported_calls += 1
+        elif HOOK.listeners:
+            program.report(stamps.PROGRAM, outputs, at, is_at_return=True)
+    except Exception as error:
+        HOOK.failed(error)
+
+
+def _after_slow_call(executable: Any, outputs: Any, began: int) -> None:
+    _arm()  # tracing may have emptied this thread's hook before ours was installed
+    name = re.sub(r"^(?:jit|pmap)[(_](.*?)\)?$", r"\1", executable.name)
+    if len(_slow_programs) >= _MOST_SLOW_PROGRAMS:
+        _slow_programs.clear()
+    program, seen = _slow_programs.setdefault(name, (_Program(name), set()))
+    source = stamps.PROGRAM if id(executable) in seen else stamps.FIRST_CALL
+    seen.add(id(executable))
+    program.report(source, outputs, began, is_at_return=False)
+
+
+def _arm() -> None:
+    if HOOK.listeners:
+        jax_private.swap_post_hook(None, _after_call)
+
+
+def _rearming(reset: Callable[[Any], None]) -> Callable[[Any], None]:
+    """JAX empties the hook on leaving any `debug_nans` block, and its own code has those."""
+
+    def reset_and_arm(value: Any) -> None:
+        reset(value)
+        try:
+            _arm()
+        except Exception as error:
+            HOOK.failed(error)
+
+    return reset_and_arm
+
+
+def _install(jax: Any) -> None:
+    slow_class = jax_private.slow_call_class()
+    slow_call = slow_class.__call__
+
+    @functools.wraps(slow_call)
+    def call(executable: Any, *args: Any, **kwargs: Any) -> Any:
+        began = stamps.now()
+        outputs = slow_call(executable, *args, **kwargs)
+        try:
+            _after_slow_call(executable, outputs, began)
+        except Exception as error:
+            HOOK.failed(error)
+        return outputs
+
+    _arm()
+    HOOK.on_removal(lambda: jax_private.swap_post_hook(_after_call, None))
+    HOOK.patch(slow_class, "__call__", call)
+    for owner, name in jax_private.post_hook_resetters():
+        HOOK.patch(owner, name, _rearming(getattr(owner, name)))
+
+
+HOOK: hooks.Hook[ProgramListener] = hooks.Hook("JAX's programs", "jax", _install)

@@ -1,0 +1,248 @@
+"""The training thread's side of a run: turns marks, logs and programs into items for the writer."""
+
+from __future__ import annotations
+
+import weakref
+from threading import get_ident
+from typing import Any
+
+from tpuobs.model import limits, stamps
+from tpuobs.model.records import Labels
+from tpuobs.model.settings import Settings
+from tpuobs.model.stamps import now
+from tpuobs.recording.errors import InternalErrors
+from tpuobs.recording.loss import LossChooser, Role
+from tpuobs.recording.numbering import Numbering
+from tpuobs.recording.snapshot import LoopSnapshot, Written
+from tpuobs.recording.values.arrays import InFlight, are_ready
+from tpuobs.recording.values.flatten import FlattenedValues
+from tpuobs.recording.values.readiness import ReadinessPoller
+from tpuobs.recording.write_queue import (
+    ARRAY_BYTES,
+    ITEM_BYTES,
+    VALUE_BYTES,
+    CardChange,
+    LogCall,
+    WriteQueue,
+)
+
+_DEEPEST_PHASES = 64
+# The ledger's own categories: a phase by one of these names would be mistaken for it.
+_RESERVED = frozenset(
+    ("productive", "other", "other programs", "startup", "down", "stalled", "redone")
+)
+# These may have loaders and step marks of their own, which are not the training loop's.
+_OWN_LOOPS = ("eval", "checkpoint", "restore")
+
+
+class Loop:
+    """Its methods run on the user's threads, take no lock, and only enqueue.
+
+    Values may be logged from any thread. Time is accounted on one, `thread`: the one that marks
+    steps or, with no marks, the one that logs the loss.
+    """
+
+    def __init__(
+        self, settings: Settings, queue: WriteQueue, poller: ReadinessPoller, errors: InternalErrors
+    ) -> None:
+        self.thread = get_ident()
+        self.in_step = False
+        self.has_restored = False
+        self.numbering = Numbering(self._on_new_epoch)
+        self.losses = LossChooser(
+            settings, lambda name: queue.put_anyway(CardChange({"loss": name}))
+        )
+        self._queue, self._poller, self._errors = queue, poller, errors
+        self._activity = 0
+        self._phases: dict[int, list[str]] = {}  # the open ones, by thread
+        self._phase_names: set[str] = set()
+        self._dispatching_threads: set[int] = set()
+        # Programs since the last loss and between the last two, to place an event between logs.
+        self._calls = self._calls_a_stride = 0
+
+    @property
+    def phase(self) -> str | None:
+        innermost = self._phases.get(self.thread, [])[-1:]
+        return innermost[0] if innermost else None
+
+    @property
+    def step(self) -> int | None:
+        """The latest step that was dispatched, even if its loss has yet to be logged."""
+        numbering = self.numbering
+        if numbering.step is None or numbering.is_marked or not self._calls_a_stride:
+            return numbering.step
+        stride = numbering.stride
+        return numbering.step + min(stride, self._calls * stride // self._calls_a_stride)
+
+    def snapshot(self, written: Written) -> LoopSnapshot:
+        work = self._poller.oldest
+        return LoopSnapshot(
+            thread=self.thread,
+            step=self.step,
+            activity=self._activity + self._poller.finished,
+            phase=self.phase,
+            is_waiting=work is not None,
+            device_phase=work.phase if work else None,
+            sees_each_step=self.numbering.is_marked or bool(self._dispatching_threads),
+            written=written,
+        )
+
+    def enter_step(self, step: int, source: str) -> int | None:
+        """The run's number for the step. None if this mark does not count."""
+        numbering, thread = self.numbering, get_ident()
+        if self._phases and "eval" in self._phases.get(thread, ()):
+            return None
+        if source != numbering.source and not numbering.use(source):
+            return None
+        self.thread, self.in_step = thread, True
+        return numbering.marked(step)
+
+    def begin_step(self, step: int, source: str) -> None:
+        """Apart from `enter_step`, so that a capture can start between the two."""
+        self._queue.put(stamps.StepBegin(now(), step, source))
+
+    def leave_step(self, completed: bool) -> None:
+        self.in_step = False
+        self._activity += 1
+        self._poller.catch_up()
+        if completed:
+            self._queue.put(stamps.StepEnd(now()))
+
+    def enter_phase(self, name: str, productive: bool | None) -> None:
+        thread, name = get_ident(), self._category(name)
+        phases = self._phases.setdefault(thread, [])
+        if thread == self.thread and not self._is_inner_loader(name):
+            self._poller.catch_up()
+            self._queue.put(stamps.PhaseBegin(now(), name, productive))
+        phases.append(name)
+        del phases[:-_DEEPEST_PHASES]
+        if name == "restore":
+            self.restoring()
+
+    def leave_phase(self, name: str) -> None:
+        thread, name = get_ident(), self._category(name)
+        phases = self._phases.get(thread, [])
+        if name not in phases:
+            return
+        del phases[-1 - phases[::-1].index(name)]
+        if not phases:
+            self._phases.pop(thread, None)
+        if thread == self.thread and not self._is_inner_loader(name):
+            self._activity += 1
+            self._poller.catch_up()
+            self._queue.put(stamps.PhaseEnd(now(), name))
+
+    def span(self, name: str, length: int) -> None:
+        """A phase that ended just now, on this thread."""
+        if get_ident() == self.thread:
+            self._activity += 1
+            if not self._is_inner_loader(name):
+                self._queue.put(stamps.Span(now(), name, length))
+
+    def look_at_device(self) -> None:
+        """For a caller that has just waited for the device."""
+        self._poller.catch_up()
+
+    def restoring(self) -> None:
+        self.has_restored = self.numbering.epochs.restored = True
+
+    def dispatched(
+        self, source: str, program: str, at: int, calls: int, output: Any, is_pending: bool
+    ) -> None:
+        thread = get_ident()
+        # With marks, another thread's programs are no part of a step.
+        if thread != self.thread and self.numbering.is_marked:
+            return
+        self._activity += 1
+        if source == stamps.PROGRAM:
+            self._dispatching_threads.add(thread)
+            self._calls += calls * (self.phase != "eval")
+        if is_pending:
+            arrays = output if isinstance(output, weakref.ref) else (output,)
+            work = InFlight(source, program, at, arrays, calls)
+            if self._queue.put(work):
+                self._watch(work)
+        else:
+            self._queue.put(stamps.Work(at, source, program, None, 0, calls))
+
+    def log_numbers(self, values: dict[Any, float], step: int | None) -> LogCall:
+        """The quick way, for a dict of plain numbers."""
+        keys = tuple(values)
+        step, source = self.numbering.logged(keys, (), self._role(keys), step, 1)
+        cost = ITEM_BYTES + VALUE_BYTES * len(keys)
+        call = LogCall(cost, self._note_log(source), keys, tuple(values.values()), step, source)
+        self._queue.put(call, cost)
+        return call
+
+    def log(self, found: FlattenedValues, step: Any, labels: Labels, stacked: bool) -> LogCall:
+        """`step` is None, an int, or an array that is still being computed."""
+        names, arrays = found.names(), found.arrays
+        role = self._role(names) if not labels else Role.OTHER
+        steps = max(found.vectors.values(), default=1) if stacked else 1
+        if step is None or type(step) is int:
+            step, source = self.numbering.logged(names, labels, role, step, steps)
+        else:
+            arrays, step, source = [*arrays, step], None, self.numbering.source_of(role)
+            if source == self.numbering.source:
+                self.numbering.step = None  # only the writer will know
+        cost = ITEM_BYTES + VALUE_BYTES * len(found.keys) + ARRAY_BYTES * len(arrays)
+        at = self._note_log(source)
+        call = LogCall(cost, at, tuple(found.keys), found.numbers, step, source, labels)
+        call.array_keys, call.arrays, call.steps = found.array_keys, arrays, steps
+        if not are_ready(arrays):
+            label = "eval" if role is Role.EVAL else source or ""
+            call.in_flight = InFlight(stamps.ARRAYS, label, at, arrays)
+            call.waited = self.losses.training in call.keys
+            if get_ident() == self.thread:
+                self._queue.put(call.in_flight)
+        if self._queue.put(call, cost) and call.in_flight:
+            self._watch(call.in_flight)
+        elif call.in_flight:
+            call.in_flight.give_up()
+        return call
+
+    def _role(self, keys: tuple[Any, ...]) -> Role:
+        role = self.losses.role(keys)
+        if self._phases and "eval" in self._phases.get(get_ident(), ()):
+            return Role.EVAL
+        return role
+
+    def _note_log(self, source: str | None) -> int:
+        """Returns the time of the call."""
+        thread = get_ident()
+        if source and not self.numbering.is_marked:
+            if self._calls:
+                self._calls_a_stride, self._calls = self._calls, 0
+            # A thread that only logs, beside one that dispatches, is not the training thread.
+            if thread in self._dispatching_threads or not self._dispatching_threads:
+                self.thread = thread
+        if thread == self.thread or source:
+            self._activity += 1
+        self._poller.catch_up()
+        return now()
+
+    def _watch(self, work: InFlight) -> None:
+        work.phase = self.phase
+        self._poller.watch(work)
+        self._poller.catch_up()
+
+    def _is_inner_loader(self, name: str) -> bool:
+        if name != "data" or not self._phases:
+            return False
+        return any(phase in _OWN_LOOPS for phase in self._phases.get(self.thread, ()))
+
+    def _category(self, name: str) -> str:
+        if name not in self._phase_names:
+            if len(self._phase_names) >= limits.PHASES_PER_RUN:
+                return "further phases"
+            self._phase_names.add(name)
+        return f"{name} phase" if name in _RESERVED else name
+
+    def _on_new_epoch(self) -> None:
+        self._queue.put_anyway(stamps.NewEpoch(now()))
+        message = (
+            "the step number went back to its start with no restore, so that is taken to be a new "
+            f"epoch, and its steps are numbered on from {self.numbering.epochs.offset:,}. Give "
+            'steps that keep rising, or mark a restore with run.phase("restore").'
+        )
+        self._errors.warn("new_epoch", message)

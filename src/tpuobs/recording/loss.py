@@ -1,0 +1,67 @@
+"""Chooses which of the logged series is the training loss."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from tpuobs.model import series_names
+from tpuobs.model.settings import Settings
+from tpuobs.recording.values.flatten import name_of
+
+_MOST_CACHED_KEYS = 200_000
+
+
+class Role(enum.Enum):
+    """What a `log` call is to the step clock."""
+
+    LOSS = enum.auto()
+    EVAL = enum.auto()  # all its names are an eval's
+    OTHER = enum.auto()
+
+
+class LossChooser:
+    """The `loss` setting wins, and else the best name so far, whichever came first.
+
+    An eval's loss is shown if there is no other, but never numbers the steps.
+    """
+
+    def __init__(self, settings: Settings, on_choice: Callable[[str], None]) -> None:
+        self.training: str | None = None
+        self._settings = settings
+        self._on_choice = on_choice
+        self._shown: str | None = None
+        self._best: tuple[tuple[int, ...], str] | None = None
+        self._roles: dict[tuple[Any, ...], Role] = {}
+        self._cached_keys = 0
+
+    def role(self, keys: tuple[Any, ...]) -> Role:
+        return self._roles.get(keys) or self._first_look(keys)
+
+    def reconsider(self) -> None:
+        """Call when the setting has changed."""
+        self._roles, self._cached_keys = {}, 0
+
+    def _first_look(self, keys: tuple[Any, ...]) -> Role:
+        names = [name_of(key) for key in keys]
+        for name in names:
+            rank = series_names.loss_rank(name) if "loss" in name.lower() else None
+            if rank and (self._best is None or rank < self._best[0]):
+                self._best = (rank, name)
+        best = self._best[1] if self._best else None
+        choices = [name for name in (self._settings.loss, best) if name]
+        training = next((name for name in choices if not series_names.is_eval(name)), None)
+        if training != self.training or self._cached_keys > _MOST_CACHED_KEYS:
+            self.training = training
+            self.reconsider()
+        if choices and choices[0] != self._shown and choices[0] in names:
+            self._shown = choices[0]
+            self._on_choice(self._shown)
+        if training in names:
+            role = Role.LOSS
+        else:
+            role = Role.EVAL if all(map(series_names.is_eval, names)) else Role.OTHER
+        self._roles[keys] = role
+        self._cached_keys += len(keys)
+        return role

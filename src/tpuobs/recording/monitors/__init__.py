@@ -1,0 +1,1 @@
+"""Checks that run beside the loop, on threads of their own."""

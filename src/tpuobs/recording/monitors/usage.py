@@ -1,0 +1,51 @@
+"""This process's CPU and memory, which a sidecar in another container could not see."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import time
+from pathlib import Path
+
+from tpuobs.instrument.jax_private import started_jax
+from tpuobs.model import catalogue
+from tpuobs.model.records import Column
+from tpuobs.recording.emitter import Emitter
+
+
+class ProcessUsage:
+    def __init__(self, emitter: Emitter) -> None:
+        self._emitter = emitter
+        self._last = (time.monotonic(), time.process_time())
+
+    def sample_host(self) -> None:
+        """Gives no reading until a second has passed."""
+        now, cpu = time.monotonic(), time.process_time()
+        if now - self._last[0] < 1:
+            return
+        readings = {Column(catalogue.TRAINER_CPU): (cpu - self._last[1]) / (now - self._last[0])}
+        self._last = (now, cpu)
+        with contextlib.suppress(OSError):  # macOS has no /proc
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            readings[Column(catalogue.TRAINER_MEMORY)] = pages * mmap.PAGESIZE
+        self._emitter.readings(readings)
+
+    def sample_devices(self) -> None:
+        jax = started_jax()
+        if jax is None:
+            return
+        readings: dict[Column, float] = {}
+        for position, device in enumerate(jax.local_devices()):
+            stats, labels = device.memory_stats() or {}, (("device", str(position)),)
+            if "bytes_in_use" in stats:
+                # In-use leaves out what compiled programs reserve, often most of the memory.
+                used = stats["bytes_in_use"] + stats.get("bytes_reserved", 0)
+                readings[Column(catalogue.MEMORY_USED, labels)] = used
+            for name, key in (
+                (catalogue.MEMORY_RESERVED, "bytes_reserved"),
+                (catalogue.MEMORY_LIMIT, "bytes_limit"),
+            ):
+                if key in stats:
+                    readings[Column(name, labels)] = stats[key]
+        if readings:
+            self._emitter.readings(readings)

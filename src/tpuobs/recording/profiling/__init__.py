@@ -1,0 +1,1 @@
+"""XProf captures: of a block, of chosen steps, or on request."""

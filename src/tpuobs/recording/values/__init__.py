@@ -1,0 +1,1 @@
+"""What is passed to `log` and `configure`, and the device arrays among it."""

@@ -1,0 +1,110 @@
+"""Notices the moment that device work ends.
+
+It only polls. A thread that blocks inside JAX aborts the process at exit, and one that reads
+values would wait for the GIL and stamp late.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+
+from tpuobs.model import stamps
+from tpuobs.model.stamps import MILLISECOND, SECOND
+from tpuobs.recording.errors import InternalErrors
+from tpuobs.recording.values.arrays import InFlight
+from tpuobs.recording.wakeup import Wakeup
+from tpuobs.timing.rates import SHORT_STEP
+
+_SHORTEST_SLEEP = MILLISECOND
+_LONGEST_SLEEP = 25 * MILLISECOND
+_LOOK_AHEAD_INTERVAL = 200 * MILLISECOND
+_LOOK_AHEAD_ITEMS = 256
+_MOST_PROGRAMS = 1000
+
+
+class ReadinessPoller:
+    """Looks at the oldest unfinished work, more often as its usual duration runs out.
+
+    The training thread looks too, at each mark, since this thread cannot while the GIL is held.
+    Either may remove what has ended.
+    """
+
+    def __init__(self, errors: InternalErrors) -> None:
+        self.finished = 0  # a count, which shows that the device is making progress
+        self._errors = errors
+        self._waiting: deque[InFlight] = deque()
+        self._durations: dict[str, deque[int]] = {}  # the last few, by program
+        self._wakeup = Wakeup()
+        self._stopped = False
+        self._last_end = self._looked_ahead = 0
+        self._thread = threading.Thread(target=self._run, name="tpuobs-poller", daemon=True)
+
+    @property
+    def oldest(self) -> InFlight | None:
+        try:
+            return self._waiting[0]
+        except IndexError:
+            return None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def watch(self, work: InFlight) -> None:
+        self._waiting.append(work)
+        self._wakeup.set()
+
+    def catch_up(self) -> None:
+        """Stamps whatever has ended by now."""
+        while self._waiting and (work := self.oldest) and (work.is_over or work.look()):
+            self._remove(work)
+
+    def stop(self, timeout: float) -> None:
+        self._stopped = True
+        self._wakeup.set()
+        self._thread.join(timeout)
+
+    def _remove(self, work: InFlight) -> None:
+        try:
+            self._waiting.remove(work)
+        except ValueError:  # the other thread was first
+            return
+        self.finished += 1
+        if work.ready_at is not None:
+            if len(self._durations) >= _MOST_PROGRAMS:
+                self._durations = {}
+            recent = self._durations.get(work.program) or deque(maxlen=8)
+            recent.append(work.ready_at - max(work.at, self._last_end))
+            self._durations[work.program], self._last_end = recent, work.ready_at
+
+    def _run(self) -> None:
+        while not self._stopped:
+            sleep = _LONGEST_SLEEP
+            try:
+                self.catch_up()
+                if work := self.oldest:
+                    sleep = self._time_to_next_look(work)
+                else:
+                    self._wakeup.wait()
+                    continue
+            except Exception as error:
+                self._errors.internal("watch the device", error)
+            time.sleep(sleep / SECOND)
+
+    def _time_to_next_look(self, work: InFlight) -> int:
+        now, began = stamps.now(), max(work.at, self._last_end)
+        if now - max(began, self._looked_ahead) > _LOOK_AHEAD_INTERVAL:
+            self._look_ahead(now)
+        expected = min(self._durations.get(work.program, ()), default=0)
+        # Short steps are timed together, so one early step's late stamp costs them nothing.
+        nap = int((began + expected - now) * (0.9 if expected < SHORT_STEP else 0.5))
+        # Once a step is overdue, the error is held to half a percent of its length.
+        return min(max(nap, (now - began) // 200, _SHORTEST_SLEEP), _LONGEST_SLEEP)
+
+    def _look_ahead(self, now: int) -> None:
+        """One slow program must not keep back logged values that are ready."""
+        self._looked_ahead = now
+        for work in list(self._waiting)[1:_LOOK_AHEAD_ITEMS]:
+            if work.source == stamps.ARRAYS and not work.is_over:
+                work.look()

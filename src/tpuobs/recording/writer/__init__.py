@@ -1,0 +1,1 @@
+"""The thread that writes the journal. Nothing else changes the card."""

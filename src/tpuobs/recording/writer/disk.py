@@ -1,0 +1,68 @@
+"""Keeps the journal within its cap, and keeps recording through a disk that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from tpuobs.journal.writer import JournalWriter
+from tpuobs.model import layout, limits, spelling
+from tpuobs.model.settings import Settings
+from tpuobs.recording.errors import InternalErrors
+
+# What waits in memory for a failing disk to come back.
+_HELD_BYTES = 16 * limits.MIB
+# Past the cap, events still fit in this much, so that a failure can be explained.
+_EVENT_RESERVE = limits.MIB
+
+
+class DiskGuard:
+    def __init__(self, settings: Settings, journal: JournalWriter, errors: InternalErrors) -> None:
+        self.failing: OSError | None = None
+        self._settings = settings
+        self._journal = journal
+        self._errors = errors
+        self._used_by_others = 0
+        self._next_measure = 0.0
+
+    def measure(self) -> None:
+        """Too slow for every flush. Other runs add to the folder, and the sidecar frees it."""
+        began, own = time.monotonic(), self._journal.growth
+        if began >= self._next_measure:
+            self._used_by_others = layout.bytes_used(self._settings.dir, layout.JOURNAL) - own
+            self._next_measure = began + min(2000 * (time.monotonic() - began), 300.0)
+
+    def flush(self) -> None:
+        cap = self._settings.max_journal_size
+        excess = self._used_by_others + self._journal.growth - cap
+        if excess >= 0 and (lost := self._journal.discard(notes=self._reserve_is_spent(excess))):
+            message = (
+                f"the journals in {self._settings.dir} have reached their {spelling.size(cap)} "
+                "cap, so values are not being written. Remove old runs with `tpuobs rm RUN "
+                "--store FOLDER`, set a store, or raise TPUOBS_MAX_JOURNAL_SIZE."
+            )
+            self._errors.drop("journal_cap", message, lost)
+        try:
+            self._journal.flush()
+            self.failing = None
+        except OSError as error:
+            self.failing = error
+            message = f"cannot write to {self._settings.dir} ({error.strerror}). Trying again."
+            self._errors.warn("disk", message)
+            if self._journal.held_bytes > _HELD_BYTES:
+                self.give_up()
+
+    def _reserve_is_spent(self, excess: int) -> bool:
+        return min(excess, self._journal.growth) > _EVENT_RESERVE
+
+    def give_up(self) -> None:
+        if self.failing and (lost := self._journal.discard(notes=True)):
+            message = (
+                f"{lost:,} values and events are lost, because {self._settings.dir} "
+                f"cannot be written ({self.failing.strerror})."
+            )
+            self._errors.drop("disk_error", message, lost)
+
+    def write_card(self) -> None:
+        with contextlib.suppress(OSError):  # `flush` meets the same disk, and reports it
+            self._journal.write_card()

@@ -1,0 +1,171 @@
+"""Writes logged values as rows, within the limits on names and series."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tpuobs.journal.writer import JournalWriter
+from tpuobs.model import catalogue, limits, stamps
+from tpuobs.model.records import Column, Columns, Labels
+from tpuobs.model.stamps import Stamp
+from tpuobs.recording.errors import InternalErrors
+from tpuobs.recording.values import flatten
+from tpuobs.recording.write_queue import LogCall
+
+_MOST_CACHED_KEYS = 200_000
+_AMOUNTS = ("tokens", "examples")
+
+
+class _Plan(NamedTuple):
+    """What to do with a call that has these keys."""
+
+    columns: Columns
+    kept: list[int] | None  # positions, if any key is refused
+    refused: list[tuple[str, str, str]]  # reason, message and key
+    amounts: list[tuple[str, int]]
+    positions: dict[str, int]  # of the series with no labels
+
+
+class RowWriter:
+    """Only the writer thread uses it. Each write returns stamps for the amounts that it held."""
+
+    def __init__(self, journal: JournalWriter, errors: InternalErrors, wall_offset: float) -> None:
+        self.latest_loss: float | None = None
+        self.non_finite_losses = 0
+        self._journal, self._errors, self._wall_offset = journal, errors, wall_offset
+        self._last_array_step = -1
+        self._series: set[Column] = set()
+        self._plans: dict[tuple[tuple[Any, ...], Labels], _Plan] = {}
+        self._cached_keys = 0
+        self._cells: dict[int, Any] = {}
+
+    def forget_buffers(self) -> None:
+        """Call whenever the journal has been flushed."""
+        self._cells.clear()
+        if self._cached_keys > _MOST_CACHED_KEYS:
+            self._plans.clear()
+            self._cached_keys = 0
+
+    def write(
+        self, call: LogCall, keys: tuple[Any, ...], numbers: Sequence[float], step: int, at: int
+    ) -> list[Stamp]:
+        if call.steps == 1:
+            return self._write_row(keys, numbers, call.labels, step, at)
+        rows: dict[int, dict[str, float]] = {}
+        for key, number in zip(keys, numbers, strict=True):
+            name, index = (key.name, key.labels[0][1]) if isinstance(key, Column) else (key, 0)
+            rows.setdefault(step + int(index), {})[name] = number
+        return [
+            stamp
+            for row_step, row in sorted(rows.items())
+            for stamp in self._write_row(tuple(row), [*row.values()], call.labels, row_step, at)
+        ]
+
+    def _write_row(
+        self, keys: tuple[Any, ...], numbers: Sequence[float], labels: Labels, step: int, at: int
+    ) -> list[Stamp]:
+        plan = self._plans.get((keys, labels))
+        if plan is None:
+            plan = self._plans[keys, labels] = self._plan(keys, labels)
+            self._cached_keys += len(keys)
+        columns, kept, refused, amounts, positions = plan
+        if kept is not None:
+            for reason, message, key in refused:
+                self._errors.drop(reason, message, key=key)
+            numbers = [numbers[position] for position in kept]
+        if not numbers:
+            return []
+        cells = self._cells.get(id(plan))
+        if cells is None:
+            cells = self._cells[id(plan)] = self._journal.cells(columns)
+        time = at / stamps.SECOND + self._wall_offset
+        try:
+            cells.fromlist([step, time, *numbers])
+        except OverflowError:
+            numbers = [flatten.as_float(number) for number in numbers]
+            cells.fromlist([step, time, *numbers])
+        if (loss := positions.get(self._journal.card.loss or "")) is not None:
+            self.latest_loss = float(numbers[loss])
+            self.non_finite_losses += not math.isfinite(self.latest_loss)
+        return [
+            stamps.Amount(at, name, step, numbers[position])
+            for name, position in amounts
+            if 0 <= numbers[position] < math.inf
+        ]
+
+    def read_arrays(self, calls: list[LogCall]) -> list[Any]:
+        """The calls' ready arrays in one transfer. For one that cannot be read, the reason."""
+        arrays = [array for call in calls for array in call.arrays]
+        try:
+            return list(sys.modules["jax"].device_get(arrays))
+        except Exception:
+            return [_read_array(array) for array in arrays]
+
+    def write_arrays(self, call: LogCall, fetched: list[Any]) -> list[Stamp]:
+        """Sets the call's step, if that was an array too. Its plain numbers waited for it."""
+        keys: list[Any] = []
+        numbers: list[float] = []
+        if call.step is None:
+            call.step, keys, numbers = self._step_from(fetched[-1]), [*call.keys], [*call.numbers]
+        for key, value in zip(call.array_keys, fetched, strict=False):
+            if isinstance(value, str):
+                flatten.refuse(self._errors, key, value)
+            else:
+                keys += [key] if value.size == 1 else flatten.element_keys(key, value.size)
+                numbers += value.ravel().tolist()
+        at = (call.in_flight and call.in_flight.ready_at) or call.at
+        return self.write(call, tuple(keys), numbers, call.step, at)
+
+    def _step_from(self, value: Any) -> int:
+        if isinstance(value, str):
+            message = (
+                f"a step given to log() {value}, or pass a Python int. Steps are being counted."
+            )
+            self._errors.warn("unread_step", message)
+        # A step of NaN or 1e30 must not stop the values from being written.
+        is_usable = not isinstance(value, str) and abs(value.item()) <= limits.LARGEST_STEP
+        self._last_array_step = int(value.item()) if is_usable else self._last_array_step + 1
+        return self._last_array_step
+
+    def _plan(self, keys: tuple[Any, ...], labels: Labels) -> _Plan:
+        positions: dict[Column, int] = {}
+        refused = []
+        for position, key in enumerate(keys):
+            column = self._column(key, labels)
+            if not 0 < len(column.name) <= limits.NAME_CHARACTERS:
+                why = f"a name has 1 to {limits.NAME_CHARACTERS} characters"
+                start = column.name[:40]
+                shown = f"{start!r}..." if start else "an empty name"
+                refused.append(("bad_name", f"{shown} was not logged: {why}.", start))
+            elif column in self._series or len(self._series) < limits.SERIES_PER_RUN:
+                self._series.add(column)
+                positions[column] = position
+            else:
+                message = (
+                    f"a run holds {limits.SERIES_PER_RUN:,} series, so {column.name!r} and later "
+                    "new ones are not logged. Keep steps and ids out of names and labels."
+                )
+                refused.append(("series_limit", message, ""))
+        columns = tuple(positions)
+        plain = {column.name: at for at, column in enumerate(columns) if not column.labels}
+        amounts = [(name, plain[name]) for name in _AMOUNTS if name in plain]
+        kept = None if len(columns) == len(keys) else list(positions.values())
+        return _Plan(columns, kept, refused, amounts, plain)
+
+    def _column(self, key: Any, labels: Labels) -> Column:
+        name, own_labels = key if isinstance(key, Column) else (flatten.name_of(key), ())
+        if name in catalogue.BY_JOURNAL_NAME:
+            message = f"{name!r} is one of tpuobs's own series, so yours is kept as 'user/{name}'."
+            self._errors.warn("reserved", message, key=name)
+            name = f"user/{name}"
+        return Column(name, tuple(sorted(dict((*labels, *own_labels)).items())))
+
+
+def _read_array(array: Any) -> Any:
+    try:
+        return sys.modules["jax"].device_get(array)
+    except Exception as error:
+        return flatten.why_unreadable(array, error)

@@ -1,0 +1,262 @@
+"""Cuts the stream of stamps into segments: all that the loop did up to the end of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tpuobs.model import stamps
+from tpuobs.model.stamps import MILLISECOND, SECOND, Stamp
+from tpuobs.timing.device import Device
+
+# These are never a step's own work, even inside its block.
+BUILT_IN_PHASES = ("compile", "restore", "checkpoint", "eval", "profile", "data")
+
+# Losses that are logged this close together, with no program between, came from one call.
+_BURST_GAP, _BURST_LENGTH = MILLISECOND, 200 * MILLISECOND
+# How long a finished step stays open for calls that still belong to it.
+_LINGER = SECOND
+_MOST_ITEMS = 100_000
+_DEEPEST_PHASES = 64
+
+
+@dataclass(slots=True)
+class Phase:
+    name: str
+    start: int
+    end: int
+    productive: bool | None = None  # as the user declared it
+    in_step: bool = False
+    has_work: bool = False
+
+    @property
+    def is_training(self) -> bool:
+        if self.productive is None:
+            return self.in_step and self.name not in BUILT_IN_PHASES
+        return self.productive
+
+
+@dataclass(slots=True)
+class Busy:
+    """A stretch of device work."""
+
+    start: int
+    end: int
+    measured: bool
+    work: stamps.Work
+    phase: Phase | None
+    in_step: bool
+
+
+@dataclass(slots=True)
+class Segment:
+    step: int | None = None  # None for what follows the last known step
+    source: str | None = None
+    least_steps: int = 1  # more, where a call logged several
+    blocks: int = 0  # step marks; none where the loss numbers the steps
+    began: int | None = None  # by the host's clock
+    completed: int = 0
+    waited: bool = False  # the host had the loss when the step completed
+    untimed: str | None = None
+    busy: list[Busy] = field(default_factory=list)
+    phases: list[Phase] = field(default_factory=list)
+    measures: list[stamps.Amount | stamps.Setting] = field(default_factory=list)
+
+    def has(self, *sources: str) -> bool:
+        return any(busy.measured and busy.work.source in sources for busy in self.busy)
+
+    @property
+    def is_seen_to_end(self) -> bool:
+        return self.waited or any(busy.measured for busy in self.busy)
+
+    def absorb(self, later: Segment) -> None:
+        self.busy += later.busy
+        self.phases += later.phases
+        self.measures += later.measures
+
+
+class StepSplitter:
+    """Gives each segment to `emit` once nothing more can belong to it.
+
+    A step ends with its marked block or, in a loop with no marks, when its loss is logged.
+    """
+
+    def __init__(self, emit: Callable[[Segment], None]) -> None:
+        self.completed: tuple[int, str | None, int] | None = None  # step, its source and time
+        self._emit = emit
+        self._device = Device()
+        self._source: str | None = None
+        self._current = Segment()
+        self._ended: Segment | None = None
+        self._in_block = False
+        self._open_phases: list[Phase] = []
+        self._latest_step: int | None = None
+        self._lower_step: int | None = None  # a loss from before that, which may be a rollback
+        self._emitted_step: int | None = None
+        self._sees_device = False  # in the segment before
+        self._burst_began = 0
+        self._last_mark = 0
+
+    @property
+    def can_flush(self) -> bool:
+        return self._ended is not None and self._ended.is_seen_to_end
+
+    def take(self, stamp: Stamp) -> None:
+        match stamp:
+            case stamps.Work():
+                self._work(stamp)
+            case stamps.StepBegin():
+                self._begin_block(stamp)
+            case stamps.StepEnd() if self._in_block:
+                self._in_block = False
+                if self._current.step != self._emitted_step:  # else it goes with the next step
+                    self._end_step(stamp.at)
+            case stamps.Logged():
+                self._logged(stamp)
+            case stamps.Span():
+                self._add_phase(Phase(stamp.name, stamp.at - stamp.length, stamp.at))
+            case stamps.PhaseBegin():
+                phase = Phase(stamp.name, stamp.at, stamp.at, stamp.productive, self._in_block)
+                self._open_phases = [*self._open_phases[-_DEEPEST_PHASES:], phase]
+            case stamps.PhaseEnd():
+                self._end_phase(stamp.name, stamp.at)
+            case stamps.Amount() if self._ended and self._ended.step == stamp.step:
+                self._ended.measures.append(stamp)
+            case stamps.Amount() | stamps.Setting():
+                self._current.measures.append(stamp)
+            case stamps.NewEpoch() if self._source == stamps.LOSS:
+                self._current.untimed = "new epoch"  # steps may have followed the last loss
+            case stamps.Flush():
+                self._emit_ended()
+            case stamps.End():
+                while self._open_phases:
+                    self._end_phase(self._open_phases[-1].name, stamp.at)
+                if self._ended and self._sees_device and not self._ended.is_seen_to_end:
+                    self._ended.untimed = "not seen to finish"
+                self._cut(stamp.at)
+        if self._ended and stamp.at > self._ended.completed + _LINGER and self.can_flush:
+            self._emit_ended()
+        if len(self._current.busy) + len(self._current.phases) > _MOST_ITEMS:
+            self._cut(stamp.at)
+
+    def _work(self, work: stamps.Work) -> None:
+        segment, phase = self._current, self._open_phases[-1] if self._open_phases else None
+        in_step = self._in_block
+        # Logged arrays were dispatched earlier: for all that is known, at the last mark.
+        is_only_evidence = work.source == stamps.ARRAYS and not segment.busy
+        earlier = work.at - self._last_mark if in_step and is_only_evidence else 0
+        start, end, measured = self._device.place(work, earlier)
+        if work.source == stamps.ARRAYS and not (in_step or phase or segment.busy):
+            # Arrays that are logged just after a block are that block's results.
+            if segment.phases and segment.phases[-1].name not in ("data", "compile"):
+                phase = segment.phases[-1]
+            elif self._ended and self._ended.blocks:
+                segment, in_step = self._ended, True
+        if phase and measured:
+            phase.has_work = True
+        segment.busy.append(Busy(start, end, measured, work, phase, in_step))
+
+    def _add_phase(self, phase: Phase) -> None:
+        self._current.phases.append(phase)
+        self._last_mark = phase.end
+        if phase.name == "data" and self._current.began is None:
+            self._current.began = phase.end
+        if phase.name == "restore" and self._source == stamps.LOSS:
+            self._cut(phase.end)  # the steps since the last loss may be about to be redone
+
+    def _end_phase(self, name: str, at: int) -> None:
+        for phase in reversed(self._open_phases):
+            if phase.name == name:
+                self._open_phases = [other for other in self._open_phases if other is not phase]
+                phase.end = at
+                self._add_phase(phase)
+                return
+
+    def _use_source(self, source: str) -> None:
+        if source == self._source or not stamps.takes_over(source, self._source):
+            return
+        self._emit_ended()
+        self._source = source
+        self._latest_step = self._lower_step = self._emitted_step = None
+
+    def _begin_block(self, stamp: stamps.StepBegin) -> None:
+        self._use_source(stamp.source)
+        ended = self._ended
+        # Accumulation marks one step several times. And with rarely logged arrays as the only
+        # evidence, a step is timed together with those after it.
+        if ended and ended.step is not None and ended.step <= stamp.step:
+            is_unseen = self._sees_device and not ended.is_seen_to_end
+            if ended.step == stamp.step or (is_unseen and ended.blocks < _MOST_ITEMS // 100):
+                self._reopen(ended)
+        self._emit_ended()
+        segment = self._current
+        segment.began = segment.began if segment.blocks else stamp.at
+        segment.step, segment.blocks, segment.waited = stamp.step, segment.blocks + 1, False
+        self._in_block, self._last_mark = True, stamp.at
+        for phase in self._open_phases:  # such as one round the whole loop
+            phase.in_step = True
+
+    def _logged(self, stamp: stamps.Logged) -> None:
+        self._use_source(stamp.source)
+        last, ended = stamp.step + stamp.steps - 1, self._ended
+        if stamp.source != self._source:  # marks number the steps
+            segment = self._current if self._in_block else ended
+            if segment and (self._in_block or not self._current.phases):
+                segment.completed, segment.waited = stamp.at, stamp.waited
+            return
+        if ended and ended.step is not None and self._continues(ended, stamp):
+            self._reopen(ended)
+        elif self._latest_step is not None and last <= self._latest_step:
+            # One loss for an earlier step is no rollback. A second that follows on from it is.
+            lower, self._lower_step = self._lower_step, last
+            if lower is None or not lower < last <= self._latest_step:
+                return
+            self._current.least_steps = 2 * (last - lower)
+        if self._current is not ended:
+            self._burst_began = stamp.at
+        self._emit_ended()
+        segment, self._lower_step = self._current, None
+        segment.step, segment.waited = last, stamp.waited
+        segment.least_steps = max(segment.least_steps, stamp.steps)
+        for phase in self._open_phases:
+            phase.in_step = True
+        self._end_step(stamp.at)
+
+    def _continues(self, ended: Segment, stamp: stamps.Logged) -> bool:
+        """Whether this loss comes from the same step, or the same call, as the one before."""
+        if stamp.step <= (ended.step or 0):
+            return stamp.step == ended.step
+        if any(busy.work.source == stamps.PROGRAM for busy in self._current.busy):
+            return False
+        if ends := [busy.end for busy in ended.busy if busy.work.source == stamps.PROGRAM]:
+            return stamp.at < ends[-1] + _BURST_LENGTH
+        is_close = stamp.at < min(ended.completed + _BURST_GAP, self._burst_began + _BURST_LENGTH)
+        return is_close and not (self._current.busy or self._current.phases)
+
+    def _reopen(self, ended: Segment) -> None:
+        ended.absorb(self._current)
+        self._current, self._ended = ended, None
+
+    def _end_step(self, at: int) -> None:
+        segment = self._ended = self._current
+        self._current = Segment()
+        segment.completed, segment.source = at, self._source
+        self._latest_step = segment.step
+        if segment.step is not None and (segment.is_seen_to_end or not self._sees_device):
+            done = max(at, segment.busy[-1].end if segment.busy else at)
+            self.completed = (segment.step, self._source, done)
+
+    def _emit_ended(self) -> None:
+        if ended := self._ended:
+            self._ended, self._emitted_step = None, ended.step
+            self._sees_device = ended.has(stamps.PROGRAM, stamps.ARRAYS)
+            self._emit(ended)
+
+    def _cut(self, at: int) -> None:
+        """Emits what follows the last step, which belongs to no known step."""
+        self._emit_ended()
+        rest, self._current = self._current, Segment()
+        if self._in_block:
+            self._current.step, self._current.blocks = rest.step, 1
+        rest.step, rest.source, rest.completed = None, self._source, at
+        self._emit(rest)
