@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# MaxText needs Python 3.12. This is a version for uv to find, or an interpreter's path.
+FRAMEWORKS_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -6,7 +8,7 @@ INSTALLED := .venv/.installed
 OFFLINE := RAY_USAGE_STATS_ENABLED=0 TPU_SKIP_MDS_QUERY=true NO_GCE_CHECK=true \
 	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 
-.PHONY: setup demo test lint pins bench
+.PHONY: setup demo test frameworks lint pins bench
 
 setup: $(INSTALLED)
 
@@ -23,6 +25,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# Other people's training code has an environment of its own, with the newest JAX.
+.venv-frameworks/.installed: frameworks/requirements.txt $(INSTALLED)
+	$(BIN)/uv venv --quiet --allow-existing --python $(FRAMEWORKS_PYTHON) .venv-frameworks
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-frameworks/bin/python \
+		--no-deps --requirement $< --editable .
+	@touch $@
+
+frameworks: .venv-frameworks/.installed
+	.ci/isolated $(BIN)/pytest -s frameworks
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -5,14 +5,17 @@ Times are microseconds. The device runs programs in order, and the host may be `
 
 import bisect
 import contextlib
+import itertools
 import random
 from collections import Counter
 
 from support.journals import card
 from tpuobs.journal.writer import JournalWriter
 from tpuobs.model import pace, stamps
+from tpuobs.recording.errors import InternalErrors
 from tpuobs.recording.loss import Role
 from tpuobs.recording.numbering import Numbering
+from tpuobs.recording.writer.figures import LiveFigures
 from tpuobs.timing.timeline import Timeline
 
 MS = stamps.MILLISECOND
@@ -23,6 +26,7 @@ class Job:
         self.now, self.lead, self.evidence = 0, lead, evidence
         self.random = random.Random(seed)
         self.busy = []  # start, end and true category
+        self.turns = []  # when the device finished each turn of the loop
         self.host = []  # the same, for the host's own work
         self.numbering = Numbering(lambda: self._stamps.append(stamps.NewEpoch(self.now)))
         self._stamps = []  # work is finished later, when the poller's looks are known
@@ -119,19 +123,23 @@ class Job:
         return self
 
     def write(self, folder):
-        own = card(seen=self.now / stamps.SECOND, timing_rules=1, step_source=self.numbering.source)
-        writer = JournalWriter(folder / own.run, own)
-        for columns, cells in map(self.timeline.cells, self.rows):
-            writer.cells(columns).fromlist(cells)
+        seen, source = self.now / stamps.SECOND, self.numbering.source
+        writer = JournalWriter(folder / "run", card(seen=seen, step_source=source))
+        timeline = LiveFigures(writer, InternalErrors(strict=True), self.stamps[0]).timeline
+        for stamp in self.stamps[1:]:
+            timeline.take(stamp)
         writer.flush()
         writer.close()
 
-    def truth(self, redone=(0, 0)):
+    def truth(self, redone=(0, 0), within=None):
         """Seconds by category: the device's work where it had any, and else the host's."""
+        wanted = [(start, end, True) for start, end in within or [(0, self.now)]]
         edges = {0, self.now, *redone}
-        edges.update(edge for start, end, _ in self.busy + self.host for edge in (start, end))
+        edges.update(edge for start, end, _ in self.busy + self.host + wanted for edge in (start, end))
         edges, spent = sorted(edges), Counter()
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in itertools.pairwise(edges):
+            if not _at(wanted, start):
+                continue
             category = _at(self.busy, start) or _at(self.host, start) or "other"
             spent["redone" if redone[0] <= start < redone[1] else category] += end - start
         return Counter({name: length / stamps.SECOND for name, length in spent.items()})

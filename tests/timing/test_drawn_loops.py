@@ -1,6 +1,7 @@
 """Loops drawn at random, whose ledgers are checked against the simulator's truth."""
 
 import contextlib
+import itertools
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +91,7 @@ def turn(job, shape, number):
             job.dispatch("apply", vary(0.1))
         if number % shape.log_every == shape.log_every - 1:
             job.log(step, shape.pending, steps=shape.scan)
+    job.turns.append(job.device_free)
     return job.device_free
 
 
@@ -121,6 +123,10 @@ def simulate(shape):
                 job.wait()
                 job.work(4 * shape.length * MS, "checkpoint")
         if shape.stalls and number % 10 == 6:
+            # What ends under a held GIL is placed by its usual duration, so each program must have
+            # been seen to end once. docs/timing.md gives this limit.
+            if shape.stalls == "GIL" and number in (6, 26):
+                job.wait()
             job.work(5 * shape.length * MS, holds_gil=shape.stalls == "GIL")
     return job.finish(), redone
 
@@ -142,9 +148,16 @@ def test_the_ledger_is_within_a_point_of_the_truth(shape):
     assert sum(diagnosis.seconds.values()) == pytest.approx(job.now / 1e6, rel=1e-4)
     for category in {*found, *truth}:
         assert found.get(category, 0) == pytest.approx(truth.get(category, 0), abs=0.01), category
-    turns = TURNS + (ROLLBACK_FROM - ROLLBACK_TO) * (shape.returns == "rollback")
-    counted = sum(row.values["perf/steps"] for row in job.rows)
-    assert counted == pytest.approx(turns * shape.scan, abs=shape.scan * shape.log_every)
+    # Over the turns that were timed, which is all but the first and those round a rollback.
+    timed = [
+        (before.end, row.end)
+        for before, row in itertools.pairwise(job.rows)
+        if "perf/step_time" in row.values and row.source != "program count"
+    ]
+    turns = sum(start + 5 * MS < end <= stop + 5 * MS for start, stop in timed for end in job.turns)
+    stepping = sum(job.truth(within=timed)[name] for name in ("productive", "data", "other"))
+    assert turns > 0.7 * TURNS
+    assert job.figures["perf/step_time"] == pytest.approx(stepping / turns / shape.scan, rel=0.02)
 
 
 @settings(max_examples=30)

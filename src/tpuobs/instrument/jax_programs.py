@@ -91,10 +91,8 @@ class _Program:
         except (LookupError, TypeError, AttributeError):  # other arguments gave other outputs
             pass
         # Metrics are small floats that come last, and unlike the state they are not donated.
-        found = sorted(
-            _arrays(outputs, ())[::-1],
-            key=lambda item: (item[1].size, item[1].dtype.kind in "iub"),
-        )
+        found = _arrays(outputs, ())[::-1]
+        found.sort(key=lambda item: (item[1].size, item[1].dtype.kind in "iub"))
         self._paths = [(path, array.shape) for path, array in found[:_CANDIDATES]]
         self._is_small = not found or _is_small(found[0][1].shape)
         return found[0][1] if found else None

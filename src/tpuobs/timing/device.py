@@ -7,6 +7,8 @@ from collections import deque
 from tpuobs.model import stamps
 
 _DURATIONS_KEPT = 5
+# The poller never sleeps this long, so looks that are further apart were kept from it.
+_CLOSE_LOOKS = 30 * stamps.MILLISECOND
 _MOST_PROGRAMS = 1000
 
 
@@ -40,10 +42,14 @@ class Device:
                 start = max(self._free_at, end - usual)
         else:
             latest = max(earliest, work.at + work.ready_after)
-            expected = (earliest + latest) // 2 if usual is None else start + usual
+            is_close = latest - earliest < _CLOSE_LOOKS
+            if usual is not None:
+                expected = start + usual
+            else:
+                expected = (earliest + latest) // 2 if is_close else earliest
             end = min(max(expected, earliest), latest)
             measured = work.source != stamps.FIRST_CALL or usual is not None
-            if measured:
+            if measured and (is_close or usual is not None):
                 self._remember(work.program, end - start)
         self._free_at = end
         return start, end, measured

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tpuobs.model import stamps
 from tpuobs.model.series_names import is_eval
@@ -37,6 +38,7 @@ class Interval:
 class _Habit:
     """What the loop did in one segment, by which the next one is judged."""
 
+    source: str | None = None
     steps: int = 0
     counts: Counter[str] = field(default_factory=Counter)  # calls of programs, and phases
     routine: set[str] = field(default_factory=set)  # those that come at every step
@@ -54,14 +56,18 @@ def _counts(segment: Segment) -> Counter[str]:
     return counts
 
 
-def _habit(segment: Segment, counts: Counter[str], steps: int, before: Counter[str]) -> _Habit:
+def _habit(segment: Segment, counts: Counter[str], steps: int, before: _Habit) -> _Habit:
     """What is routine came in the segment before too, and at least once a turn of the loop."""
-    recurring = [name for name in counts if name in before]
+    recurring = [name for name in counts if name in before.counts or name in before.routine]
     if steps > 1 and not segment.blocks:  # one eval between two logs can have many calls
         recurring = [name for name in recurring if not is_eval(name)]
     main = max(recurring, key=counts.__getitem__, default=None)
-    turns = segment.blocks or min(steps, counts[main or ""])
-    return _Habit(steps, counts, {name for name in recurring if counts[name] >= turns}, main)
+    turns = segment.blocks or min(steps // segment.stacked, counts[main or ""])
+    routine = {name for name in recurring if counts[name] >= turns}
+    if stamps.PROGRAM_COUNT in (segment.source, before.source):
+        # Where steps are only counted, a step may be several segments.
+        routine = before.routine | {name for name in counts if not is_eval(name)}
+    return _Habit(segment.source, steps, counts, routine, main)
 
 
 def _category(busy: Busy, routine: set[str], is_marked: bool) -> str:
@@ -118,9 +124,10 @@ class Ledger:
             or busy.work.program in (first.source, "eval")
         ]
         if second.step is None or first.step is None:
-            self._habit = _Habit(first.least_steps, counts)
+            self._habit = _Habit(first.source, first.least_steps, counts)
         else:
-            self._habit = _habit(second, _counts(second), max(1, second.step - first.step), counts)
+            stride = max(1, second.step - first.step)
+            self._habit = _habit(second, _counts(second), stride, _Habit(counts=counts))
             # A program may also have run before the loop, for an eval or to warm it up.
             allowed = self._habit.counts.copy()
             for position in range(len(first.busy) - 1, -1, -1):
@@ -131,7 +138,7 @@ class Ledger:
             counts &= self._habit.counts
         steps = min(self._steps_by_calls(first, counts), abs(first.step or 0) + 1)
         self._account(first, steps, "first step")
-        self._habit = _Habit(steps, counts, self._habit.routine, self._habit.main_program)
+        self._habit = replace(self._habit, steps=steps, counts=counts)
 
     def _take_later(self, segment: Segment) -> None:
         counts, last = _counts(segment), self._last
@@ -149,7 +156,9 @@ class Ledger:
             steps = segment.step - last.step
         else:
             steps = self._steps_by_calls(segment, counts)
-        self._habit = _habit(segment, counts, steps, self._habit.counts)
+        if untimed == "new epoch" and self._habit.main_program:
+            untimed = None
+        self._habit = _habit(segment, counts, steps, self._habit)
         self._account(segment, steps, untimed)
 
     def _steps_by_calls(self, segment: Segment, counts: Counter[str]) -> int:
@@ -173,14 +182,13 @@ class Ledger:
         if evidence in ("host", None):
             end = max(end, segment.completed)
 
+        measured = [(category, busy) for category, busy in work if busy.measured]
         claims = self._left_over + [(category, (busy.start, busy.end)) for category, busy in work]
         claims += _claims_on_idle_time(segment, evidence)
-        # The host's work for a program that interrupts the loop is part of the interruption.
-        previous_end = self._start
-        for category, busy in work:
-            if busy.measured and category != PRODUCTIVE and not busy.phase:
-                claims.append((category, (previous_end, busy.start)))
-            previous_end = busy.end if busy.measured else previous_end
+        # The host's work between two calls of an unmarked eval is part of the eval.
+        for (category, busy), (next_category, next_busy) in itertools.pairwise(measured):
+            if category == next_category != PRODUCTIVE and not busy.phase:
+                claims.append((category, (busy.end, next_busy.start)))
         began = segment.began
         if began is None and self._last:
             began = self._start
@@ -231,7 +239,7 @@ def _evidence(segment: Segment, training: list[Busy]) -> str:
 def _allow_for_unseen_calls(segment: Segment, training: list[Busy], steps: int) -> None:
     """Steps and batches that logged nothing are taken to be as long as the one that did."""
     batches = sum(phase.name == "data" for phase in segment.phases)
-    calls = max(segment.blocks or steps // segment.least_steps, batches)
+    calls = max(segment.blocks or steps // segment.stacked, batches)
     first = training[0]
     first.start -= max(0, calls - len(training)) * (first.end - first.start)
 

@@ -71,6 +71,8 @@ class Rates:
             self._add(interval)
 
     def _add(self, interval: Interval) -> None:
+        if interval.untimed == "steps renumbered":
+            self._previous = None
         previous = self._previous
         if interval.steps and not interval.untimed and previous and _is_a_leap(interval, previous):
             interval.untimed, interval.steps = "leap in step numbers", previous.steps

@@ -52,7 +52,8 @@ class Busy:
 class Segment:
     step: int | None = None  # None for what follows the last known step
     source: str | None = None
-    least_steps: int = 1  # more, where a call logged several
+    stacked: int = 1  # the steps that one call logs
+    least_steps: int = 1
     blocks: int = 0  # step marks; none where the loss numbers the steps
     began: int | None = None  # by the host's clock
     completed: int = 0
@@ -217,6 +218,7 @@ class StepSplitter:
         self._emit_ended()
         segment, self._lower_step = self._current, None
         segment.step, segment.waited = last, stamp.waited
+        segment.stacked = stamp.steps
         segment.least_steps = max(segment.least_steps, stamp.steps)
         for phase in self._open_phases:
             phase.in_step = True
