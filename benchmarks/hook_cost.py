@@ -1,5 +1,6 @@
 """What watching JAX's programs costs a call that does not matter, and a host-bound loop."""
 
+import functools
 import statistics
 import time
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import tpuobs
 from standins import device
 
-CALLS, STEPS, ROUNDS = 5000, 500, 15
+CALLS, STEPS, ROUNDS = 5000, 500, 11
 
 one = jnp.ones(())
 tiny = jax.jit(lambda x: x + 1)
@@ -29,18 +30,20 @@ def calls(function):
         function(one)
 
 
-def host_bound(host_work):
+def host_bound(host_work, records):
     """The host takes 2 ms a step, and the device a quarter of that."""
-    state = device.initial_state()
-    for step in tpuobs.batches(range(STEPS)) if tpuobs.current_run() else range(STEPS):
+    state, run = device.initial_state(), records and tpuobs.current_run()
+    for step in run.batches(range(STEPS)) if run else range(STEPS):
         host_work(0.002)
-        if run := tpuobs.current_run():
+        if run:
             with run.step(step):
                 state, loss = device.step(state, 0.0005, 1.0)
                 run.log({"loss": loss})
         else:
             state, loss = device.step(state, 0.0005, 1.0)
     state.block_until_ready()
+    if run := tpuobs.current_run():
+        run.flush()  # so that work which was only put off counts too
 
 
 def pairs(loop):
@@ -57,6 +60,9 @@ def pairs(loop):
 for name, function in {"An eager operation": jnp.sin, "A tiny jitted function": tiny}.items():
     added = statistics.median((b - a) / CALLS * 1e6 for a, b in pairs(lambda f=function: calls(f)))
     report(name, f"{added:+.2f} us a call", "3 us", added < 3)
-for name, work in {"holds the GIL": spin, "releases the GIL": time.sleep}.items():
-    slower = statistics.median(b / a - 1 for a, b in pairs(lambda w=work: host_bound(w)))
-    report(f"2 ms steps whose host work {name}", f"{slower:+.1%}", "under 5% slower", slower < 0.05)
+for how, records in {"only a run open": False, "marks and a pending loss": True}.items():
+    for name, work in {"holds": spin, "releases": time.sleep}.items():
+        loop = functools.partial(host_bound, work, records)
+        slower = statistics.median(watched / bare - 1 for bare, watched in pairs(loop))
+        what = f"2 ms steps whose host work {name} the GIL, with {how}"
+        report(what, f"{slower:+.1%}", "under 5% slower", slower < 0.05)

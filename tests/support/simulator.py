@@ -135,7 +135,9 @@ class Job:
         """Seconds by category: the device's work where it had any, and else the host's."""
         wanted = [(start, end, True) for start, end in within or [(0, self.now)]]
         edges = {0, self.now, *redone}
-        edges.update(edge for start, end, _ in self.busy + self.host + wanted for edge in (start, end))
+        edges.update(
+            edge for start, end, _ in self.busy + self.host + wanted for edge in (start, end)
+        )
         edges, spent = sorted(edges), Counter()
         for start, end in itertools.pairwise(edges):
             if not _at(wanted, start):

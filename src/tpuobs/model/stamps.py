@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 SECOND = 1_000_000
 MILLISECOND = 1_000
+# Watching each step this short would slow the loop, so less is done for them.
+TINY_STEP = 5 * MILLISECOND
 
 # Where step numbers come from. A later source takes over from an earlier one.
 PROGRAM_COUNT = "program count"

@@ -54,6 +54,7 @@ class Loop:
         )
         self._queue, self._poller, self._errors = queue, poller, errors
         self._activity = 0
+        self._last_program: InFlight | None = None
         self._phases: dict[int, list[str]] = {}  # the open ones, by thread
         self._phase_names: set[str] = set()
         self._dispatching_threads: set[int] = set()
@@ -62,6 +63,8 @@ class Loop:
 
     @property
     def phase(self) -> str | None:
+        if not self._phases:
+            return None
         innermost = self._phases.get(self.thread, [])[-1:]
         return innermost[0] if innermost else None
 
@@ -161,6 +164,7 @@ class Loop:
             arrays = output if isinstance(output, weakref.ref) else (output,)
             work = InFlight(source, program, at, arrays, calls)
             if self._queue.put(work):
+                self._last_program = work
                 self._watch(work)
         else:
             self._queue.put(stamps.Work(at, source, program, None, 0, calls))
@@ -189,6 +193,11 @@ class Loop:
         at = self._note_log(source)
         call = LogCall(cost, at, tuple(found.keys), found.numbers, step, source, labels)
         call.array_keys, call.arrays, call.steps = found.array_keys, arrays, steps
+        program = self._last_program
+        if program and program.watches_one_of(arrays):  # they end with it
+            call.in_flight, call.waited = program, self.losses.training in call.keys
+            self._queue.put(call, cost)
+            return call
         if not are_ready(arrays):
             label = "eval" if role is Role.EVAL else source or ""
             call.in_flight = InFlight(stamps.ARRAYS, label, at, arrays)
@@ -223,8 +232,8 @@ class Loop:
 
     def _watch(self, work: InFlight) -> None:
         work.phase = self.phase
-        self._poller.watch(work)
         self._poller.catch_up()
+        self._poller.watch(work)
 
     def _is_inner_loader(self, name: str) -> bool:
         if name != "data" or not self._phases:

@@ -49,7 +49,9 @@ class Device:
                 expected = (earliest + latest) // 2 if is_close else earliest
             end = min(max(expected, earliest), latest)
             measured = work.source != stamps.FIRST_CALL or usual is not None
-            if measured and (is_close or usual is not None):
+            # Looks on either side of the expected end teach nothing new.
+            is_news = end != expected or latest - earliest < 2 * stamps.MILLISECOND
+            if measured and (is_close if usual is None else is_news):
                 self._remember(work.program, end - start)
         self._free_at = end
         return start, end, measured

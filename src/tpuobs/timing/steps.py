@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from tpuobs.model import stamps
 from tpuobs.model.stamps import MILLISECOND, SECOND, Stamp
@@ -16,7 +17,8 @@ BUILT_IN_PHASES = ("compile", "restore", "checkpoint", "eval", "profile", "data"
 _BURST_GAP, _BURST_LENGTH = MILLISECOND, 200 * MILLISECOND
 # How long a finished step stays open for calls that still belong to it.
 _LINGER = SECOND
-_MOST_ITEMS = 100_000
+_TINY_WINDOW = 100 * MILLISECOND
+_MOST_ITEMS, _MOST_UNSEEN_STEPS = 100_000, 1000
 _DEEPEST_PHASES = 64
 
 
@@ -63,9 +65,6 @@ class Segment:
     phases: list[Phase] = field(default_factory=list)
     measures: list[stamps.Amount | stamps.Setting] = field(default_factory=list)
 
-    def has(self, *sources: str) -> bool:
-        return any(busy.measured and busy.work.source in sources for busy in self.busy)
-
     @property
     def is_seen_to_end(self) -> bool:
         return self.waited or any(busy.measured for busy in self.busy)
@@ -97,48 +96,60 @@ class StepSplitter:
         self._sees_device = False  # in the segment before
         self._burst_began = 0
         self._last_mark = 0
+        self._emitted_until = 0
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            stamps.Start: lambda _: None,
+            stamps.Work: self._work,
+            stamps.StepBegin: self._begin_block,
+            stamps.StepEnd: self._end_block,
+            stamps.Logged: self._logged,
+            stamps.Span: lambda span: self._add_phase(
+                Phase(span.name, span.at - span.length, span.at)
+            ),
+            stamps.PhaseBegin: self._begin_phase,
+            stamps.PhaseEnd: lambda end: self._end_phase(end.name, end.at),
+            stamps.Amount: self._amount,
+            stamps.Setting: lambda setting: self._current.measures.append(setting),
+            stamps.NewEpoch: self._new_epoch,
+            stamps.Flush: lambda _: self._emit_ended(),
+            stamps.End: self._end,
+        }
 
     @property
     def can_flush(self) -> bool:
         return self._ended is not None and self._ended.is_seen_to_end
 
     def take(self, stamp: Stamp) -> None:
-        match stamp:
-            case stamps.Work():
-                self._work(stamp)
-            case stamps.StepBegin():
-                self._begin_block(stamp)
-            case stamps.StepEnd() if self._in_block:
-                self._in_block = False
-                if self._current.step != self._emitted_step:  # else it goes with the next step
-                    self._end_step(stamp.at)
-            case stamps.Logged():
-                self._logged(stamp)
-            case stamps.Span():
-                self._add_phase(Phase(stamp.name, stamp.at - stamp.length, stamp.at))
-            case stamps.PhaseBegin():
-                phase = Phase(stamp.name, stamp.at, stamp.at, stamp.productive, self._in_block)
-                self._open_phases = [*self._open_phases[-_DEEPEST_PHASES:], phase]
-            case stamps.PhaseEnd():
-                self._end_phase(stamp.name, stamp.at)
-            case stamps.Amount() if self._ended and self._ended.step == stamp.step:
-                self._ended.measures.append(stamp)
-            case stamps.Amount() | stamps.Setting():
-                self._current.measures.append(stamp)
-            case stamps.NewEpoch() if self._source == stamps.LOSS:
-                self._current.untimed = "new epoch"  # steps may have followed the last loss
-            case stamps.Flush():
-                self._emit_ended()
-            case stamps.End():
-                while self._open_phases:
-                    self._end_phase(self._open_phases[-1].name, stamp.at)
-                if self._ended and self._sees_device and not self._ended.is_seen_to_end:
-                    self._ended.untimed = "not seen to finish"
-                self._cut(stamp.at)
+        self._handlers[type(stamp)](stamp)
         if self._ended and stamp.at > self._ended.completed + _LINGER and self.can_flush:
             self._emit_ended()
         if len(self._current.busy) + len(self._current.phases) > _MOST_ITEMS:
             self._cut(stamp.at)
+
+    def _end_block(self, stamp: stamps.StepEnd) -> None:
+        was_open, self._in_block = self._in_block, False
+        if was_open and self._current.step != self._emitted_step:  # else it joins the next step
+            self._end_step(stamp.at)
+
+    def _begin_phase(self, stamp: stamps.PhaseBegin) -> None:
+        phase = Phase(stamp.name, stamp.at, stamp.at, stamp.productive, self._in_block)
+        self._open_phases = [*self._open_phases[-_DEEPEST_PHASES:], phase]
+
+    def _amount(self, amount: stamps.Amount) -> None:
+        ended = self._ended
+        (ended if ended and ended.step == amount.step else self._current).measures.append(amount)
+
+    def _new_epoch(self, _: stamps.NewEpoch) -> None:
+        if self._source == stamps.LOSS:  # steps may have followed the last loss
+            self._emit_ended()
+            self._current.untimed = "new epoch"
+
+    def _end(self, stamp: stamps.End) -> None:
+        while self._open_phases:
+            self._end_phase(self._open_phases[-1].name, stamp.at)
+        if self._ended and self._sees_device and not self._ended.is_seen_to_end:
+            self._ended.untimed = "not seen to finish"
+        self._cut(stamp.at)
 
     def _work(self, work: stamps.Work) -> None:
         segment, phase = self._current, self._open_phases[-1] if self._open_phases else None
@@ -187,7 +198,8 @@ class StepSplitter:
         # evidence, a step is timed together with those after it.
         if ended and ended.step is not None and ended.step <= stamp.step:
             is_unseen = self._sees_device and not ended.is_seen_to_end
-            if ended.step == stamp.step or (is_unseen and ended.blocks < _MOST_ITEMS // 100):
+            is_unseen = is_unseen and ended.blocks < _MOST_UNSEEN_STEPS
+            if ended.step == stamp.step or is_unseen or self._is_tiny(ended, stamp.step):
                 self._reopen(ended)
         self._emit_ended()
         segment = self._current
@@ -229,11 +241,20 @@ class StepSplitter:
         if stamp.step <= (ended.step or 0):
             return stamp.step == ended.step
         if any(busy.work.source == stamps.PROGRAM for busy in self._current.busy):
-            return False
+            return self._is_tiny(ended, stamp.step)
         if ends := [busy.end for busy in ended.busy if busy.work.source == stamps.PROGRAM]:
             return stamp.at < ends[-1] + _BURST_LENGTH
         is_close = stamp.at < min(ended.completed + _BURST_GAP, self._burst_began + _BURST_LENGTH)
         return is_close and not (self._current.busy or self._current.phases)
+
+    def _is_tiny(self, ended: Segment, next_step: int) -> bool:
+        """Very short steps are accounted together, which costs the trainer less."""
+        if not (self._sees_device and ended.busy and self._emitted_step is not None):
+            return False
+        length = max(ended.completed, ended.busy[-1].end) - self._emitted_until
+        steps = next_step - 1 - self._emitted_step
+        follows_on = ended.step == next_step - 1 and ended.busy[-1].measured
+        return follows_on and length < min(_TINY_WINDOW, stamps.TINY_STEP * steps)
 
     def _reopen(self, ended: Segment) -> None:
         ended.absorb(self._current)
@@ -251,7 +272,8 @@ class StepSplitter:
     def _emit_ended(self) -> None:
         if ended := self._ended:
             self._ended, self._emitted_step = None, ended.step
-            self._sees_device = ended.has(stamps.PROGRAM, stamps.ARRAYS)
+            self._sees_device = any(busy.measured for busy in ended.busy)
+            self._emitted_until = max(ended.completed, ended.busy[-1].end if ended.busy else 0)
             self._emit(ended)
 
     def _cut(self, at: int) -> None:

@@ -36,7 +36,7 @@ class Timeline:
     def take(self, stamp: stamps.Stamp) -> None:
         for numbered in self._unnumbered.take(stamp):
             self.steps.take(numbered)
-            if isinstance(numbered, stamps.Flush | stamps.End):
+            if type(numbered) in (stamps.Flush, stamps.End):
                 self.rates.flush()
 
     def unix_time(self, at: int) -> float:

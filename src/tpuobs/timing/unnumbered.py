@@ -33,7 +33,7 @@ class UnnumberedLoop:
 
     def take(self, stamp: Stamp) -> list[Stamp]:
         """The stamps that may now go on."""
-        if self._source == stamps.LOSS and type(stamp) is not stamps.Logged:
+        if self._source == stamps.LOSS and getattr(stamp, "source", None) != stamps.SERIES:
             return [stamp]
         if isinstance(stamp, stamps.StepBegin | stamps.Logged) and stamp.source != stamps.SERIES:
             self._source = stamps.LOSS  # or better: nothing is left to do here

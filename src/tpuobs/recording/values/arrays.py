@@ -11,6 +11,8 @@ from typing import Any
 
 from tpuobs.model import stamps
 
+# A step's marks and its log come together, and one look will do for them all.
+_SOONEST_LOOK = stamps.MILLISECOND // 10
 _IS_READY, _IS_DELETED = operator.methodcaller("is_ready"), operator.methodcaller("is_deleted")
 
 
@@ -52,7 +54,7 @@ class InFlight:
     """
 
     __slots__ = (
-        *("_arrays", "_pending_at", "at", "calls", "is_over", "phase"),
+        *("_arrays", "pending_at", "at", "calls", "is_over", "phase"),
         *("program", "ready_at", "source"),
     )
 
@@ -68,17 +70,19 @@ class InFlight:
         self.phase: str | None = None
         self.is_over = False
         self.ready_at: int | None = None  # stays None if nothing was left to show the end
-        self._pending_at = at
+        self.pending_at = at
         self._arrays = arrays
 
     def look(self) -> bool:
         """Notes whether the work has ended, and returns that."""
         arrays, before = self._arrays, stamps.now()
+        if before < self.pending_at + _SOONEST_LOOK:
+            return False
         if isinstance(arrays, weakref.ref):
             output = arrays()
             arrays = () if output is None else (output,)
         if not are_ready(arrays):
-            self._pending_at = before
+            self.pending_at = before
             return False
         ready_at = stamps.now()
         if _any_succeeded(arrays) and not self.is_over:
@@ -86,12 +90,16 @@ class InFlight:
         self.give_up()
         return True
 
+    def watches_one_of(self, arrays: Sequence[Any]) -> bool:
+        own = self._arrays
+        return type(own) is tuple and bool(own) and id(own[0]) in map(id, arrays)
+
     def give_up(self) -> None:
         self.is_over, self._arrays = True, ()
 
     def stamp(self) -> stamps.Work:
         ready_after = None if self.ready_at is None else self.ready_at - self.at
-        pending_after = self._pending_at - self.at
+        pending_after = self.pending_at - self.at
         return stamps.Work(
             self.at, self.source, self.program, pending_after, ready_after, self.calls
         )

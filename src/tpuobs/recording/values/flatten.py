@@ -69,6 +69,14 @@ def _check_jax_array(array: Any) -> None:
         raise UnusableError("is sharded across hosts. Reduce or replicate it inside the step")
 
 
+def _is_plain_jax_scalar(value: Any) -> bool:
+    """The quick test for what most calls log. Anything else is looked at closely."""
+    if type(value).__name__ != "ArrayImpl":
+        return False
+    described = value.aval
+    return described.shape == () and described.dtype.kind in "biufV" and not value.is_deleted()
+
+
 def _host_numbers(value: Any) -> list[float]:
     """A copy of a NumPy or PyTorch value, so that later changes do not reach the record."""
     if hasattr(value, "detach"):
@@ -89,7 +97,7 @@ def _host_numbers(value: Any) -> list[float]:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
@@ -126,7 +134,7 @@ class FlattenedValues:
 
     def _add_all(self, prefix: str, fields: Mapping[Any, Any], depth: int) -> None:
         for key, value in fields.items():
-            name = prefix + name_of(key)
+            name = prefix + (key if type(key) is str else name_of(key))
             self._visited += 1
             if self._visited > 2 * limits.SERIES_PER_RUN:
                 message = f"a run holds {limits.SERIES_PER_RUN:,} series, and one call had more."
@@ -140,7 +148,10 @@ class FlattenedValues:
                 refuse(self._errors, name, f"could not be read ({error!r})")
 
     def _add(self, key: Key, value: Any, depth: int) -> None:
-        if isinstance(value, float | int):
+        if _is_plain_jax_scalar(value):
+            self.array_keys.append(key)
+            self.arrays.append(value)
+        elif isinstance(value, float | int):
             self._add_numbers([key], [as_float(value)])
         elif is_jax_array(value):
             _check_jax_array(value)
@@ -186,6 +197,8 @@ class FlattenedValues:
     def names(self) -> tuple[str, ...]:
         """The keys without their `index` labels."""
         keys = (*self.keys, *self.array_keys)
+        if not self.vectors:
+            return keys  # type: ignore[return-value]
         return tuple(dict.fromkeys(key.name if isinstance(key, Column) else key for key in keys))
 
     def _add_numbers(self, keys: list[Key], numbers: list[float]) -> None:

@@ -19,8 +19,10 @@ from tpuobs.timing.rates import SHORT_STEP
 
 _SHORTEST_SLEEP = MILLISECOND
 _LONGEST_SLEEP = 25 * MILLISECOND
+_REST = 50 * MILLISECOND  # between looks at a loop of tiny steps
 _LOOK_AHEAD_INTERVAL = 200 * MILLISECOND
 _LOOK_AHEAD_ITEMS = 256
+_TINY_IN_A_ROW = 100
 _MOST_PROGRAMS = 1000
 
 
@@ -38,6 +40,7 @@ class ReadinessPoller:
         self._durations: dict[str, deque[int]] = {}  # the last few, by program
         self._wakeup = Wakeup()
         self._stopped = False
+        self._long_ended = 0  # the count of `finished` when work that was not tiny last ended
         self._last_end = self._looked_ahead = 0
         self._thread = threading.Thread(target=self._run, name="tpuobs-poller", daemon=True)
 
@@ -75,22 +78,31 @@ class ReadinessPoller:
             if len(self._durations) >= _MOST_PROGRAMS:
                 self._durations = {}
             recent = self._durations.get(work.program) or deque(maxlen=8)
-            recent.append(work.ready_at - max(work.at, self._last_end))
+            began = max(work.at, self._last_end)
+            recent.append(work.ready_at - began)
             self._durations[work.program], self._last_end = recent, work.ready_at
+            if work.pending_at - began > stamps.TINY_STEP:
+                self._long_ended = self.finished
 
     def _run(self) -> None:
         while not self._stopped:
-            sleep = _LONGEST_SLEEP
             try:
-                self.catch_up()
-                if work := self.oldest:
-                    sleep = self._time_to_next_look(work)
-                else:
-                    self._wakeup.wait()
-                    continue
+                self._watch_next()
             except Exception as error:
                 self._errors.internal("watch the device", error)
-            time.sleep(sleep / SECOND)
+                time.sleep(_LONGEST_SLEEP / SECOND)
+
+    def _watch_next(self) -> None:
+        self.catch_up()
+        if (work := self.oldest) is None:
+            self._wakeup.wait()
+            return
+        while not (work.is_over or self._stopped):
+            time.sleep(self._time_to_next_look(work) / SECOND)
+            self.catch_up()
+        # In a loop of tiny steps, the training thread's own looks will do for the next few.
+        if self.finished - self._long_ended > _TINY_IN_A_ROW:
+            time.sleep(_REST / SECOND)
 
     def _time_to_next_look(self, work: InFlight) -> int:
         now, began = stamps.now(), max(work.at, self._last_end)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from collections.abc import Sequence
@@ -97,12 +98,14 @@ class RowWriter:
         ]
 
     def read_arrays(self, calls: list[LogCall]) -> list[Any]:
-        """The calls' ready arrays in one transfer. For one that cannot be read, the reason."""
+        """The calls' ready arrays, transferred together. For one that cannot be read, the reason."""
         arrays = [array for call in calls for array in call.arrays]
-        try:
-            return list(sys.modules["jax"].device_get(arrays))
-        except Exception:
-            return [_read_array(array) for array in arrays]
+        with contextlib.suppress(Exception):  # reading it says what is wrong
+            # On a CPU there is nothing to transfer, and asking costs more than the reading.
+            if self._journal.card.accelerator != "cpu":
+                for array in arrays:
+                    array.copy_to_host_async()
+        return [_read_array(array) for array in arrays]
 
     def write_arrays(self, call: LogCall, fetched: list[Any]) -> list[Stamp]:
         """Sets the call's step, if that was an array too. Its plain numbers waited for it."""
@@ -166,6 +169,6 @@ class RowWriter:
 
 def _read_array(array: Any) -> Any:
     try:
-        return sys.modules["jax"].device_get(array)
+        return sys.modules["numpy"].asarray(array)  # JAX has imported it
     except Exception as error:
         return flatten.why_unreadable(array, error)

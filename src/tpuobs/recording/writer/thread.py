@@ -14,6 +14,7 @@ from tpuobs.model.stamps import Stamp
 from tpuobs.recording import write_queue as items
 from tpuobs.recording.errors import InternalErrors
 from tpuobs.recording.snapshot import Written
+from tpuobs.recording.values.arrays import are_ready
 from tpuobs.recording.write_queue import FlushRequest, LogCall, WriteQueue
 from tpuobs.recording.writer.card import CardUpdater
 from tpuobs.recording.writer.disk import DiskGuard
@@ -157,7 +158,9 @@ class WriterThread:
         ready: list[LogCall] = []
         waiting: list[LogCall] = []
         for call in self._unread:
-            (waiting if call.in_flight and not call.in_flight.is_over else ready).append(call)
+            # A call may share its watch with a program, and hold later arrays too.
+            is_ready = call.in_flight is None or (call.in_flight.is_over and are_ready(call.arrays))
+            (ready if is_ready else waiting).append(call)
         if not ready:
             return
         self._unread = waiting
