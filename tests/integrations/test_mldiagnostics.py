@@ -1,5 +1,7 @@
 """Scripts in the shape of Google's walkthrough and of MaxText, with only the import changed."""
 
+import pytest
+
 import tpuobs
 from support.processes import script
 from tpuobs.mldiagnostics import metrics
@@ -92,3 +94,36 @@ def test_an_item_that_is_no_dict_is_left_out_with_a_warning(capsys):
         metrics.record_metrics([3, {"metric_name": "loss", "value": 2.0}], step=0)
     assert "a list of dicts" in capsys.readouterr().err
     assert tpuobs.load(run.id).series("loss").values.tolist() == [2.0]
+
+
+def test_tokens_and_flops_come_from_maxtexts_records_and_the_store_from_the_variable(tmp_path):
+    loop = """
+        import jax
+        from tpuobs.mldiagnostics import machinelearning_run, metrics
+        machinelearning_run("maxtext", gcs_path=sys.argv[1])
+        jax.devices()
+        for step in range(5):
+            with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                time.sleep(0.02)
+        metrics.record("perf/per_device_tokens", 100, step=4)
+        metrics.record("perf/per_device_tflops", 0.5, step=4)
+    """
+    variables = {"TPUOBS_STORE": tmp_path / "store", "TPUOBS_PEAK_FLOPS": 1e15}
+    variables |= {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    said = script(loop, tmp_path / "its own", env=variables).stderr
+    assert f"mirrored to {tmp_path / 'store'}" in said
+    (run,) = tpuobs.runs()
+    assert run.tokens_per_second == pytest.approx(200 / run.step_time)
+    assert run.mfu == pytest.approx(1e12 / run.step_time / 1e15)
+
+
+def test_a_project_and_a_bucket_only_warn_where_their_extra_is_missing():
+    said = script("""
+        from tpuobs.mldiagnostics import machinelearning_run, metrics
+        sys.path[:] = [entry for entry in sys.path if not entry.endswith("-packages")]
+        os.environ["TPUOBS_SIDECAR"] = "1"
+        machinelearning_run("base", project="my-project", gcs_path="gs://bucket/runs")
+        metrics.record("loss", 1.0, step=0)
+    """).stderr
+    assert said.count("needs the 'gcp' extra") == 2
+    assert tpuobs.load("base").series("loss").values.tolist() == [1]

@@ -171,6 +171,28 @@ def test_configs_of_every_common_kind_read_back_alike():
         assert tpuobs.load(kind).config == {"optimiser": {"rate": 0.1, "decay": 2}}
 
 
+def test_flags_and_objects_that_give_a_dict_keep_their_values_and_others_warn(capsys):
+    from absl import flags
+
+    parsed = flags.FlagValues()
+    flags.DEFINE_float("rate", 0.5, "", flag_values=parsed)
+    parsed(["train.py", "--rate=0.1"])
+
+    class Strict:
+        def __getattr__(self, name):
+            raise ValueError(f"no setting {name}")
+
+    like_wandb = type("Config", (Strict,), {"as_dict": lambda self: {"rate": 0.1}})
+    like_maxtext = type("HyperParameters", (Strict,), {"get_keys": lambda self: {"rate": 0.1}})
+    for config in (parsed, like_wandb(), like_maxtext()):
+        with tpuobs.run(config=config) as run:
+            pass
+        assert tpuobs.load(run.id).config == {"rate": 0.1}
+    assert "could not be read" not in capsys.readouterr().err
+    tpuobs.run(config=Strict()).finish()
+    assert "type Strict could not be read" in capsys.readouterr().err
+
+
 def test_odd_config_values_become_text_and_cuts_are_marked():
     class Broken:
         def __str__(self):

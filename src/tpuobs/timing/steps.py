@@ -57,6 +57,7 @@ class Segment:
     stacked: int = 1  # the steps that one call logs
     least_steps: int = 1
     blocks: int = 0  # step marks; none where the loss numbers the steps
+    ends: int = 0  # how many times a step has ended in it
     began: int | None = None  # by the host's clock
     completed: int = 0
     waited: bool = False  # the host had the loss when the step completed
@@ -160,7 +161,8 @@ class StepSplitter:
         start, end, measured = self._device.place(work, earlier)
         if work.source == stamps.ARRAYS and not (in_step or phase or segment.busy):
             # Arrays that are logged just after a block are that block's results.
-            if segment.phases and segment.phases[-1].name not in ("data", "compile"):
+            follows_phase = segment.phases and segment.phases[-1].name not in ("data", "compile")
+            if follows_phase and work.program != stamps.LOSS:
                 phase = segment.phases[-1]
             elif self._ended and self._ended.blocks:
                 segment, in_step = self._ended, True
@@ -252,9 +254,9 @@ class StepSplitter:
         if not (self._sees_device and ended.busy and self._emitted_step is not None):
             return False
         length = max(ended.completed, ended.busy[-1].end) - self._emitted_until
-        steps = next_step - 1 - self._emitted_step
-        follows_on = ended.step == next_step - 1 and ended.busy[-1].measured
-        return follows_on and length < min(_TINY_WINDOW, stamps.TINY_STEP * steps)
+        follows_on = ended.step == next_step - 1 == self._emitted_step + ended.ends
+        is_short = length < min(_TINY_WINDOW, stamps.TINY_STEP * ended.ends)
+        return follows_on and is_short and ended.busy[-1].measured
 
     def _reopen(self, ended: Segment) -> None:
         ended.absorb(self._current)
@@ -263,7 +265,7 @@ class StepSplitter:
     def _end_step(self, at: int) -> None:
         segment = self._ended = self._current
         self._current = Segment()
-        segment.completed, segment.source = at, self._source
+        segment.completed, segment.source, segment.ends = at, self._source, segment.ends + 1
         self._latest_step = segment.step
         if segment.step is not None and (segment.is_seen_to_end or not self._sees_device):
             done = max(at, segment.busy[-1].end if segment.busy else at)

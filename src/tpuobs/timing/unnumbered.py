@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from tpuobs.model import stamps
 from tpuobs.model.series_names import is_eval
 from tpuobs.model.stamps import Stamp
+from tpuobs.timing.device import Device
 
 # A loss may be logged rarely, and start-up repeats programs too, so neither is judged at once.
 _WAIT = 30 * stamps.SECOND
@@ -28,8 +31,9 @@ class UnnumberedLoop:
     def __init__(self) -> None:
         self._held: list[Stamp] = []
         self._source: str | None = None
-        self._main_program = ""
-        self._calls = self._due = 0
+        self._main_program: str | None = None
+        self._calls: Counter[str] = Counter()
+        self._due = 0
 
     def take(self, stamp: Stamp) -> list[Stamp]:
         """The stamps that may now go on."""
@@ -52,16 +56,18 @@ class UnnumberedLoop:
         if len({held.step for held in self._held if isinstance(held, stamps.Logged)}) > 1:
             self._source = stamps.SERIES
             return True
+        device, weights = Device(), Counter[str]()
         calls: dict[str, list[stamps.Work]] = {}
-        for work in filter(_may_be_a_step, self._held):
+        for work in self._held:
             if isinstance(work, stamps.Work):
-                calls.setdefault(work.program, []).append(work)
-        weights = {
-            name: (sum(work.ready_after or 0 for work in works), len(works))
-            for name, works in calls.items()
-            if sum(work.calls for work in works) >= _LEAST_CALLS
-            and works[-1].at - works[0].at >= least_span
-        }
+                start, end, _ = device.place(work)
+                if _may_be_a_step(work):
+                    calls.setdefault(work.program, []).append(work)
+                    weights[work.program] += end - start + work.calls
+        for name, works in calls.items():
+            is_repeated = sum(work.calls for work in works) >= _LEAST_CALLS
+            if not is_repeated or works[-1].at - works[0].at < least_span:
+                del weights[name]
         if weights:
             self._source = stamps.PROGRAM_COUNT
             self._main_program = max(weights, key=weights.__getitem__)
@@ -74,8 +80,10 @@ class UnnumberedLoop:
     def _numbered(self, stamp: Stamp) -> list[Stamp]:
         if isinstance(stamp, stamps.Logged) and stamp.source == stamps.SERIES:
             return [stamp] if self._source == stamps.SERIES else []
-        is_counting = self._source == stamps.PROGRAM_COUNT
-        if is_counting and isinstance(stamp, stamps.Work) and stamp.program == self._main_program:
-            first, self._calls = self._calls, self._calls + stamp.calls
-            return [stamp, stamps.Logged(stamp.at, first, stamps.PROGRAM_COUNT, stamp.calls, False)]
+        if isinstance(stamp, stamps.Work) and self._source in (None, stamps.PROGRAM_COUNT):
+            first = self._calls[stamp.program]
+            self._calls[stamp.program] += stamp.calls
+            if stamp.program == self._main_program:
+                counted = stamps.Logged(stamp.at, first, stamps.PROGRAM_COUNT, stamp.calls, False)
+                return [stamp, counted]
         return [stamp]

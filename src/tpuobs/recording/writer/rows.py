@@ -98,7 +98,7 @@ class RowWriter:
         ]
 
     def read_arrays(self, calls: list[LogCall]) -> list[Any]:
-        """The calls' ready arrays, transferred together. For one that cannot be read, the reason."""
+        """The calls' ready arrays, transferred together. An unreadable one gives its reason."""
         arrays = [array for call in calls for array in call.arrays]
         with contextlib.suppress(Exception):  # reading it says what is wrong
             # On a CPU there is nothing to transfer, and asking costs more than the reading.
