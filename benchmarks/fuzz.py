@@ -16,14 +16,15 @@ import zlib
 from common import SCRATCH, report
 
 from support.processes import ROOT
-from tpuobs.analysis import diagnosis, overview
-from tpuobs.analysis.history import open_history
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.log_records import LogParser
-from tpuobs.collectors.placement import Placement
 from tpuobs.collectors.sdk_rows import Converter
+from tpuobs.diagnosis import doctor
 from tpuobs.journal import frames
 from tpuobs.model import failures, redact
 from tpuobs.model.errors import TpuobsError
+from tpuobs.reading import overview
+from tpuobs.reading.history import open_history
 from tpuobs.sinks.prometheus import render
 
 SECONDS, SLOWEST = float(sys.argv[1]) if sys.argv[1:] else 60, 2.0
@@ -79,7 +80,7 @@ def journal():
         with contextlib.suppress(TpuobsError):
             history = open_history("kept", SCRATCH / "store")
             overview.overview(history)
-            diagnosis.diagnose(history)
+            doctor.diagnose(history)
     finally:
         file.write_bytes(original)
 
@@ -87,7 +88,7 @@ def journal():
 def sdk_rows():
     name = chance.choice([*ROWS])
     rows = [mutated(row.encode()).decode(errors="replace") for row in ROWS[name]]
-    render(Converter(Placement([])).convert(ROWS | {chance.choice([name, "new"]): rows}))
+    render(Converter(DeviceChipMap([])).convert(ROWS | {chance.choice([name, "new"]): rows}))
 
 
 def driver_log():

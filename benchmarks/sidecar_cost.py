@@ -10,7 +10,7 @@ from common import NAMES, SCRATCH, cpu_seconds, report, timed
 import tpuobs
 from standins.runtime import pci_tree
 from support.processes import SidecarProcess, fetch, start, wait_for_line
-from tpuobs.collectors.placement import Placement
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.runtime import Runtime
 from tpuobs.collectors.tpumonitoring import TpuMonitoring
 
@@ -44,8 +44,8 @@ def steady_state():
 
 
 def many_polls():
-    placement, own, peaks = Placement([]), psutil.Process(), [0.0, 0.0]
-    runtime, sdk = Runtime(placement), TpuMonitoring(placement, interval=0.03, agent_interval=0.4)
+    chip_map, own, peaks = DeviceChipMap([]), psutil.Process(), [0.0, 0.0]
+    runtime, sdk = Runtime(chip_map), TpuMonitoring(chip_map, interval=0.03, agent_interval=0.4)
     for poll in range(POLLS):
         assert runtime.poll().problem is sdk.poll().problem is None
         if poll % 50 == 0:

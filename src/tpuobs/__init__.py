@@ -7,13 +7,15 @@ submodules are private and may change. Importing this starts nothing.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from tpuobs.model.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tpuobs import flops as flops
     from tpuobs import mldiagnostics as mldiagnostics
     from tpuobs import ray as ray
-    from tpuobs.analysis.listing import runs
-    from tpuobs.analysis.loaded import load
+    from tpuobs.api.loaded import load
     from tpuobs.model.errors import TpuobsError
+    from tpuobs.reading.listing import runs
     from tpuobs.recording.opening import (
         batches,
         configure,
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
         step,
     )
     from tpuobs.recording.run import Run
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Run",
@@ -51,8 +51,8 @@ _SUBMODULES = ("flops", "mldiagnostics", "ray")
 _HOMES = dict.fromkeys(__all__, "recording.opening") | {
     "Run": "recording.run",
     "TpuobsError": "model.errors",
-    "load": "analysis.loaded",
-    "runs": "analysis.listing",
+    "load": "api.loaded",
+    "runs": "reading.listing",
 }
 
 if not TYPE_CHECKING:

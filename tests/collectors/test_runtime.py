@@ -3,7 +3,7 @@ import math
 from standins import runtime as standin
 from standins.runtime import Runtime as Service
 from tpuobs.collectors import base, pci, sdk_process
-from tpuobs.collectors.placement import Placement
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.runtime import Runtime
 from tpuobs.collectors.tpumonitoring import TpuMonitoring
 from tpuobs.model import catalogue as c
@@ -16,7 +16,7 @@ def values(poll, metric):
 
 def test_histograms_have_the_runtimes_own_buckets(runtime):
     histogram = c.DISTRIBUTIONS["collective_e2e_latency"][2]
-    (sample,) = [s for s in Runtime(Placement([])).poll().samples if s.metric == histogram]
+    (sample,) = [s for s in Runtime(DeviceChipMap([])).poll().samples if s.metric == histogram]
     bounds = (0.006, 0.012, 0.024, 0.048, 0.096, 0.192, math.inf)
     assert sample.buckets == tuple(zip(bounds, (0, 10, 60, 90, 99, 100, 100), strict=True))
     assert (sample.labels, sample.value) == (("2MB+-ALL_REDUCE",), 2.7)
@@ -27,7 +27,7 @@ def test_a_hang_flag_is_a_series_and_one_event(runtime):
         attribute=standin.labelled(error_type="HANG_DETECTED"), gauge=standin.gauge(1)
     )
     runtime.metrics["megascale.error.detected.gauge"] = [flag]
-    collector = Runtime(Placement([]))
+    collector = Runtime(DeviceChipMap([]))
     first, second = collector.poll(), collector.poll()
     assert values(second, c.MEGASCALE_ERROR) == {("HANG_DETECTED",): 1}
     assert [note["fields"]["failure"] for note in first.notes + second.notes] == ["megascale_hang"]
@@ -39,13 +39,13 @@ def test_a_process_a_chip_is_read_on_further_ports(tmp_path):
     extra = {"agent": False, "loaders": False}
     with Service([0], **extra), Service([0], port=8433, **extra) as third:
         third.metrics[standin.DUTY_CYCLE] = standin.per_device({0: 7.0})
-        poll = Runtime(Placement(chips.local_chips())).poll()
+        poll = Runtime(DeviceChipMap(chips.local_chips())).poll()
     assert values(poll, c.DUTY_CYCLE) == {("0",): 0.5, ("2",): 0.07}
 
 
 def test_slice_wide_ids_are_four_chips_and_missing_byte_counts_cost_nothing_else(libtpu, tmp_path):
     standin.pci_tree(tmp_path / "sys")
-    placement = Placement(chips.local_chips())
+    placement = DeviceChipMap(chips.local_chips())
     sdk = TpuMonitoring(placement, 1, 60)
     with Service([15, 12, 14, 13], chips=range(4)) as service:
         Runtime(placement).poll()
@@ -64,7 +64,7 @@ def test_the_sdk_child_ignores_the_trainers_flags_and_is_recycled(
 ):
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--no_such_flag")
     monkeypatch.setattr(sdk_process, "CALLS_BEFORE_RECYCLING", 30)
-    sdk, children = TpuMonitoring(Placement([]), 0, 60), set()
+    sdk, children = TpuMonitoring(DeviceChipMap([]), 0, 60), set()
     for _ in range(3):
         assert sdk.poll().problem is None
         children.add(sdk._process._child.pid)
@@ -74,7 +74,7 @@ def test_the_sdk_child_ignores_the_trainers_flags_and_is_recycled(
 
 
 def test_with_no_service_the_sdk_is_never_started(libtpu):
-    sdk = TpuMonitoring(Placement([]), 1, 60)
+    sdk = TpuMonitoring(DeviceChipMap([]), 1, 60)
     assert (sdk.poll().problem, sdk._process._child) == (base.NO_WORKLOAD, None)
 
 

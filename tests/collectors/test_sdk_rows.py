@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from standins.runtime import pci_tree
 from support.processes import ROOT
-from tpuobs.collectors.placement import Placement
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.sdk_rows import Converter, parse_row
 from tpuobs.model import catalogue as c
 from tpuobs.model import chips
@@ -15,7 +15,7 @@ OBSERVED = json.loads((ROOT / "tests/data/libtpu-rows.json").read_text())["versi
 
 
 def convert(replies, placement=None):
-    converter = Converter(placement or Placement([]))
+    converter = Converter(placement or DeviceChipMap([]))
     samples = {
         (sample.metric, *sample.labels): sample.value for sample in converter.convert(replies)
     }
@@ -81,7 +81,7 @@ def test_unknown_metrics_are_generic_and_nonsense_is_counted():
 )
 def test_devices_go_to_the_right_chip_or_to_none(tmp_path, pci, ids, count, expected):
     pci_tree(tmp_path / "sys", **pci)
-    placement = Placement(chips.local_chips())
+    placement = DeviceChipMap(chips.local_chips())
     placement.sdk_ids[c.HBM_USED] = placement.all_ids[c.HBM_USED] = ids
     samples, dropped = convert({"hbm_capacity_usage": [str(n) for n in range(count)]}, placement)
     assert samples == {(c.HBM_USED, str(chip), str(d)): n for n, (chip, d) in enumerate(expected)}

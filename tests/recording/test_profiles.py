@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import tpuobs
 from support.processes import command, command_json, eventually
-from tpuobs.analysis.captures import captures
-from tpuobs.analysis.history import open_history
-from tpuobs.analysis.trace_summary import summarise
 from tpuobs.model import capture_requests, layout
+from tpuobs.profiles.trace_summary import summarise
+from tpuobs.reading.captures import captures
+from tpuobs.reading.history import open_history
 from tpuobs.recording.profiling import profiler, tracer
 
 

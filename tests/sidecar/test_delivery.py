@@ -137,7 +137,7 @@ def test_one_runs_error_backs_off_no_other(folder, tmp_path, monkeypatch):
     def advance(self, shipment, hurry):
         turns[shipment.card.run] += 1
         if shipment.card.run == "bad":
-            raise DeliveryError("Refused.", passing=False)
+            raise DeliveryError("Refused.", retryable=False)
         return False
 
     turns = Counter()

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import tpuobs
 from support.simulator import MS, Job
-from tpuobs.analysis.replay import replay
 from tpuobs.journal import stamps as stored
+from tpuobs.reading.replay import replay
 from tpuobs.recording.loss import Role
 
 TURNS, EPOCH = 120, 40

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from support.browser import serve_ui
 from support.processes import command, fetch
-from tpuobs.analysis.curves import curve
-from tpuobs.analysis.history import Series
+from tpuobs.reading.curves import curve
+from tpuobs.reading.history import Series
 
 
 def status(url, method="GET", **headers):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from tpuobs.checks.result import Check
 from tpuobs.collectors import pci
-from tpuobs.model import chips, layout, limits, spelling
+from tpuobs.model import chips, formatting, layout, limits
 from tpuobs.model.errors import TpuobsError
 from tpuobs.model.records import Card
 from tpuobs.recording.process.environment import installed_versions
@@ -70,7 +70,7 @@ def _folder(options: Options) -> Check:
         probe.write(b"tpuobs check")
         os.lockf(probe.fileno(), os.F_TLOCK, 0)
     free = shutil.disk_usage(options.dir).free
-    detail = f"{options.dir} is writable, with {spelling.size(free)} free."
+    detail = f"{options.dir} is writable, with {formatting.size(free)} free."
     return Check("folder", "ok" if free > limits.GIB else "warning", detail)
 
 
@@ -89,7 +89,7 @@ def check_host(options: Options, seconds: float) -> list[Check]:
     for destination in sorted(destinations(Card("", ""), options), key=str):
         if destination.sink != "profiles":
             checks[destination.sink] = functools.partial(_destination, destination, options)
-    late = f"No answer within {spelling.duration(seconds)}."
+    late = f"No answer within {formatting.duration(seconds)}."
     results = {name: Check(name, "failed", late) for name in checks}
 
     def run(name: str) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tpuobs.checks.result import Check
-from tpuobs.model import spelling
+from tpuobs.model import formatting
 from tpuobs.recording.process.environment import installed_versions
 
 Report = dict[str, Any]
@@ -89,17 +89,19 @@ def _speed(reports: dict[str, Report]) -> Check:
     usual = statistics.median_low(times.values())
     limit = usual * _SLOW_BY.get(next(iter(reports.values()))["backend"], 1.5)
     slow = [
-        f"{where} took {spelling.duration(took)}" for where, took in times.items() if took > limit
+        f"{where} took {formatting.duration(took)}" for where, took in times.items() if took > limit
     ]
     if slow:
-        return Check("matmul", "failed", f"{_few(slow)}; the median is {spelling.duration(usual)}.")
-    return Check("matmul", "ok", f"{spelling.duration(usual)} on each of {len(times)} devices.")
+        return Check(
+            "matmul", "failed", f"{_few(slow)}; the median is {formatting.duration(usual)}."
+        )
+    return Check("matmul", "ok", f"{formatting.duration(usual)} on each of {len(times)} devices.")
 
 
 def roll_call(names: Sequence[str], answers: Sequence[object]) -> Check:
     if missing := [name for name, answer in zip(names, answers, strict=True) if answer is None]:
         return Check("hosts", "failed", f"No answer from {_few(missing)}.")
-    return Check("hosts", "ok", f"{spelling.plural(len(names), 'host')} answered.")
+    return Check("hosts", "ok", f"{formatting.plural(len(names), 'host')} answered.")
 
 
 def judge(names: Sequence[str], answers: Sequence[Report | None]) -> list[Check]:

@@ -22,7 +22,7 @@ from tpuobs.cli import (
     ui,
 )
 from tpuobs.model.errors import SettingError, TpuobsError
-from tpuobs.model.spelling import printable
+from tpuobs.model.formatting import printable
 
 app = typer.Typer(
     help="Observability for training on TPUs. RUN is an id, a name (its newest run) or `latest`.",

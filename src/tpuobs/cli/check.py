@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _check_slice(coordinator: str | None, seconds: float) -> list[Check]:
-    from tpuobs.checks import meeting
+    from tpuobs.checks import rendezvous
     from tpuobs.recording.process import launchers
 
     launch = launchers.detect()
@@ -28,8 +28,8 @@ def _check_slice(coordinator: str | None, seconds: float) -> list[Check]:
     typed = coordinator or first_slice or [*launch.hosts, None][0] or (hosts == 1 and "127.0.0.1")
     if not typed or rank >= hosts:
         raise SettingError("Set RANK and WORLD_SIZE, and give host 0's address as --coordinator.")
-    with_port = typed if ":" in typed else f"{typed.strip()}:{meeting.PORT}"
-    return meeting.check_slice(
+    with_port = typed if ":" in typed else f"{typed.strip()}:{rendezvous.PORT}"
+    return rendezvous.check_slice(
         parsing.parse("--coordinator", parsing.address, with_port), names, rank, seconds
     )
 

@@ -9,7 +9,7 @@ import typer
 
 from tpuobs.cli import output
 from tpuobs.cli.options import JsonFlag, StoreFlag, flag
-from tpuobs.model import parsing, spelling
+from tpuobs.model import formatting, parsing
 from tpuobs.model.errors import TpuobsError
 
 _FIGURES = (
@@ -41,7 +41,9 @@ def _tables(found: dict[str, Any]) -> list[Any]:
 
     def spent(run: dict[str, Any], name: str) -> str:
         seconds = run["seconds"].get(name, 0.0)
-        return f"{spelling.duration(seconds)} ({seconds / (sum(run['seconds'].values()) or 1):.0%})"
+        return (
+            f"{formatting.duration(seconds)} ({seconds / (sum(run['seconds'].values()) or 1):.0%})"
+        )
 
     names = [
         n
@@ -71,8 +73,8 @@ def compare(
     json: JsonFlag = False,
 ) -> None:
     """Say why one run is slower than another."""
-    from tpuobs.analysis import comparison
-    from tpuobs.analysis.history import open_history
+    from tpuobs.diagnosis import comparison
+    from tpuobs.reading.history import open_history
 
     allowed = (
         None

@@ -11,13 +11,13 @@ import typer
 
 from tpuobs.cli import output
 from tpuobs.cli.options import JsonFlag, RunArgument, StoreFlag, flag
-from tpuobs.model import parsing, spelling
+from tpuobs.model import formatting, parsing
 from tpuobs.model.errors import DeliveryError, SettingError
 
 if TYPE_CHECKING:
-    from tpuobs.analysis.diagnosis import Diagnosis
-    from tpuobs.analysis.findings.base import Finding
-    from tpuobs.analysis.history import History
+    from tpuobs.diagnosis.doctor import Diagnosis
+    from tpuobs.diagnosis.findings.base import Finding
+    from tpuobs.reading.history import History
     from tpuobs.sinks.webhook import Webhook
 
 _BAR_WIDTH = 24
@@ -27,7 +27,7 @@ _SEVERITY_WORDS = {"info": "info", "warn": "warning", "error": "critical", "any"
 
 def _headline(diagnosis: Diagnosis) -> Any:
     line = output.text(diagnosis.id, "bold") + output.text(" ") + output.coloured(diagnosis.status)
-    took = spelling.duration(sum(diagnosis.seconds.values()))
+    took = formatting.duration(sum(diagnosis.seconds.values()))
     if diagnosis.goodput is None:
         return line + output.text(f". No step was timed in {took}.")
     comparable = f"{diagnosis.comparable_goodput:.1%} as ml-goodput-measurement counts it"
@@ -38,7 +38,7 @@ def _ledger(diagnosis: Diagnosis) -> Any:
     total, hours = sum(diagnosis.seconds.values()) or 1, diagnosis.chip_hours
     rows = [
         (
-            *(name, spelling.duration(seconds), output.percent(seconds / total)),
+            *(name, formatting.duration(seconds), output.percent(seconds / total)),
             *([f"{hours[name]:,.2f}"] if hours else []),
             output.text(
                 "#" * round(_BAR_WIDTH * seconds / total),
@@ -58,7 +58,7 @@ def _finding(finding: Finding, several_attempts: bool) -> Any:
     about = [f"attempt {finding.attempt}"] if several_attempts else []
     about += [f"step{'s' * (len(steps) - 1)} {'-'.join(steps)}"] if steps else []
     about += (
-        [f"about {spelling.duration(finding.seconds_lost)} lost"] if finding.seconds_lost else []
+        [f"about {formatting.duration(finding.seconds_lost)} lost"] if finding.seconds_lost else []
     )
     title = output.text(finding.kind, "bold") + output.text(
         f"  {', '.join(about)}" if about else ""
@@ -90,8 +90,8 @@ def _report(diagnosis: Diagnosis, history: History) -> None:
 
 
 def _watch(history: History, diagnosis: Diagnosis, hook: Webhook | None, json: bool) -> Diagnosis:
-    from tpuobs.analysis.diagnosis import diagnose
-    from tpuobs.sinks.webhook import keyed
+    from tpuobs.diagnosis.doctor import diagnose
+    from tpuobs.diagnosis.findings.base import keyed
 
     shown = dict(keyed(diagnosis.findings))
     pause = 15.0 if history.store.location.startswith("gs://") else 2.0
@@ -125,9 +125,9 @@ def doctor(
     json: JsonFlag = False,
 ) -> None:
     """Say where a run's time went, which host is at fault, and what to do."""
-    from tpuobs.analysis.diagnosis import diagnose
-    from tpuobs.analysis.findings.base import SEVERITIES
-    from tpuobs.analysis.history import open_history
+    from tpuobs.diagnosis.doctor import diagnose
+    from tpuobs.diagnosis.findings.base import SEVERITIES
+    from tpuobs.reading.history import open_history
     from tpuobs.sinks.webhook import Webhook
 
     word = (fail_on or "").strip().lower()

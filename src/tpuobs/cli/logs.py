@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from tpuobs.cli import output
 from tpuobs.cli.options import RunArgument, StoreFlag, flag
-from tpuobs.model import layout, spelling
+from tpuobs.model import formatting, layout
 from tpuobs.model.errors import SettingError
 
 _FOLLOW_SECONDS = 2.0
@@ -23,7 +23,7 @@ def _line(record: dict[str, Any]) -> str:
     when = datetime.datetime.fromtimestamp(record["time"]).isoformat(" ", "microseconds")
     head = f"{when} {record['host']} {record['level'][0].upper()} {record['source']}] "
     lines = (head + record["message"]).split("\n")
-    return "\n    ".join(spelling.printable(line.expandtabs()) for line in lines)
+    return "\n    ".join(formatting.printable(line.expandtabs()) for line in lines)
 
 
 def _level(typed: str, levels: tuple[str, ...]) -> str:
@@ -65,8 +65,8 @@ def logs(
     json: Annotated[bool, flag("Print JSON, one record a line.", "--json")] = False,
 ) -> None:
     """Print libtpu's logs from every host of a run, in order of time."""
-    from tpuobs.analysis.history import open_history
-    from tpuobs.analysis.logs import LEVELS, LogReader
+    from tpuobs.reading.history import open_history
+    from tpuobs.reading.logs import LEVELS, LogReader
 
     host = host and host.strip()
     reader = LogReader(host, _level(level, LEVELS), _pattern(grep))

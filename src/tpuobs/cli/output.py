@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tpuobs.model import spelling
+from tpuobs.model import formatting
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -48,7 +48,7 @@ def text(value: object, style: str = "") -> Text:
 
     if isinstance(value, Text):
         return value
-    return Text("-" if value is None else spelling.printable(str(value)), style)
+    return Text("-" if value is None else formatting.printable(str(value)), style)
 
 
 def coloured(word: str) -> Text:
@@ -80,11 +80,11 @@ def show(*parts: Any) -> None:
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
-    print(json.dumps(spelling.json_ready(value), indent=indent), flush=True)
+    print(json.dumps(formatting.json_ready(value), indent=indent), flush=True)
 
 
 def warn(message: str) -> None:
-    print(f"tpuobs: {spelling.printable(message)}", file=sys.stderr, flush=True)
+    print(f"tpuobs: {formatting.printable(message)}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -108,7 +108,7 @@ def percent(ratio: float | None) -> str | None:
 
 
 def seconds(value: float | None) -> str | None:
-    return None if value is None else spelling.duration(value)
+    return None if value is None else formatting.duration(value)
 
 
 def moment(unix_time: float) -> str:

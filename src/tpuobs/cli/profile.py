@@ -14,13 +14,13 @@ import typer
 
 from tpuobs.cli import output
 from tpuobs.cli.options import JsonFlag, RunArgument, StoreFlag, flag
-from tpuobs.model import parsing, spelling
+from tpuobs.model import formatting, parsing
 from tpuobs.model.errors import SettingError
 
 if TYPE_CHECKING:
-    from tpuobs.analysis.captures import Capture, Outcome
-    from tpuobs.analysis.history import History
-    from tpuobs.analysis.requesting import Asked
+    from tpuobs.profiles.requesting import Asked
+    from tpuobs.reading.captures import Capture, Outcome
+    from tpuobs.reading.history import History
 
 CaptureFlag = Annotated[str | None, flag("Which capture. Default: the newest.", "--capture")]
 
@@ -40,8 +40,8 @@ def capture(
     json: JsonFlag = False,
 ) -> None:
     """Ask a running job for a trace of the same steps on every host."""
-    from tpuobs.analysis.history import open_history
-    from tpuobs.analysis.requesting import ask
+    from tpuobs.profiles.requesting import ask
+    from tpuobs.reading.history import open_history
 
     if steps and seconds:
         raise SettingError("Give --steps or --seconds, not both.")
@@ -53,12 +53,14 @@ def capture(
     asked = ask(history, steps=steps, seconds=length, ranks=chosen, **levels)
     request, present = asked.request, history.attempts[-1].members
     what = (
-        f"{spelling.plural(steps, 'step')} from step {request.first_step}"
+        f"{formatting.plural(steps, 'step')} from step {request.first_step}"
         if steps
         else f"{length:g} s"
     )
-    who = spelling.plural(len(asked.cards), "rank")
-    output.warn(f"Asked {who} for {what}. It should be over in {spelling.duration(asked.seconds)}.")
+    who = formatting.plural(len(asked.cards), "rank")
+    output.warn(
+        f"Asked {who} for {what}. It should be over in {formatting.duration(asked.seconds)}."
+    )
     if not chosen and len(present) < (present[0].world_size or 0):
         output.warn(
             "The run's other ranks are not in this folder. To reach them, give its --store."
@@ -80,7 +82,7 @@ def capture(
 
 
 def _wait(history: History, asked: Asked) -> list[Outcome]:
-    from tpuobs.analysis.requesting import outcomes
+    from tpuobs.profiles.requesting import outcomes
 
     deadline = time.monotonic() + 2 * asked.seconds + _UPLOAD_PATIENCE
     with output.working("Waiting for the capture"):
@@ -99,13 +101,13 @@ def _row(one: Capture) -> tuple[object, ...]:
     steps = "-".join(str(step) for step in (one.first_step, one.last_step) if step is not None)
     options = " ".join(f"{name}={value}" for name, value in one.options.items())
     hosts = len({outcome.host for outcome in one.ranks})
-    return one.name, one.attempt, steps or None, hosts, spelling.size(one.size), state, options
+    return one.name, one.attempt, steps or None, hosts, formatting.size(one.size), state, options
 
 
 def list_captures(run: RunArgument, store: StoreFlag = None, json: JsonFlag = False) -> None:
     """List a run's captures."""
-    from tpuobs.analysis.captures import captures
-    from tpuobs.analysis.history import open_history
+    from tpuobs.reading.captures import captures
+    from tpuobs.reading.history import open_history
 
     found = captures(open_history(run, store))
     if json:
@@ -122,8 +124,8 @@ def list_captures(run: RunArgument, store: StoreFlag = None, json: JsonFlag = Fa
 def fetch_capture(run: str, store: str | None, name: str | None) -> tuple[Path, list[Path]]:
     from rich import progress
 
-    from tpuobs.analysis import trace_files
-    from tpuobs.analysis.history import open_history
+    from tpuobs.profiles import trace_files
+    from tpuobs.reading.history import open_history
 
     history = open_history(run, store)
     chosen = trace_files.choose_capture(history, name)
@@ -141,7 +143,7 @@ def open_capture(
     store: StoreFlag = None,
 ) -> None:
     """Fetch a capture and open it in XProf."""
-    from tpuobs.analysis.viewer import Viewer, require_xprof
+    from tpuobs.profiles.viewer import Viewer, require_xprof
 
     require_xprof()
     logdir, _ = fetch_capture(run, store, capture)

@@ -11,7 +11,7 @@ import typer
 from tpuobs.cli import output
 from tpuobs.cli.options import JsonFlag, StoreFlag, flag
 from tpuobs.cli.profile import CaptureFlag, fetch_capture
-from tpuobs.model import layout, spelling
+from tpuobs.model import formatting, layout
 from tpuobs.model.errors import RunNotFoundError, TpuobsError
 
 Summary = dict[str, Any]
@@ -42,7 +42,7 @@ def summary(
     json: JsonFlag = False,
 ) -> None:
     """Show where a capture's device time went."""
-    from tpuobs.analysis.trace_summary import changes, summarise
+    from tpuobs.profiles.trace_summary import changes, summarise
 
     traces, others = _traces(target, store, capture), None
     if against:
@@ -65,10 +65,10 @@ def summary(
 
 
 def _facts(found: Summary) -> Any:
-    files, chips = spelling.plural(len(found["hosts"]), "trace"), len(found["chips"])
+    files, chips = formatting.plural(len(found["hosts"]), "trace"), len(found["chips"])
     facts = [("Of", f"{files}, " + (f"{chips} x {found['device']}" if chips else "no TPU"))]
     if steps := found["steps"]:
-        median = spelling.duration(statistics.median(step["seconds"] for step in steps))
+        median = formatting.duration(statistics.median(step["seconds"] for step in steps))
         where = (
             "on the device" if found["steps_timed_on"] == "device" else "on the host, dispatch only"
         )
@@ -78,7 +78,7 @@ def _facts(found: Summary) -> Any:
     if found["shares"]:
         facts.append(("Time", ", ".join(f"{s:.1%} {name}" for name, s in found["shares"].items())))
     if found["peak_hbm_bytes"]:
-        facts.append(("Peak HBM", spelling.size(found["peak_hbm_bytes"])))
+        facts.append(("Peak HBM", formatting.size(found["peak_hbm_bytes"])))
     if found["bound_by"]:
         facts.append(("Bound by", found["bound_by"]))
     return output.table(("", ""), facts)
@@ -120,8 +120,8 @@ def _places(found: Summary) -> list[Any]:
 def _changes(changed: Summary, top: int) -> list[Any]:
     figures: list[tuple[object, ...]] = []
     for title, key, spell in (
-        ("Step time", "step_time", spelling.duration),
-        ("Peak HBM", "peak_hbm_bytes", spelling.size),
+        ("Step time", "step_time", formatting.duration),
+        ("Peak HBM", "peak_hbm_bytes", formatting.size),
     ):
         if changed[key]["now"] and changed[key]["before"]:
             figures.append((title, spell(changed[key]["before"]), spell(changed[key]["now"])))
@@ -131,7 +131,7 @@ def _changes(changed: Summary, top: int) -> list[Any]:
     ops = [
         (
             *(op["name"], output.seconds(op["before"]), output.seconds(op["seconds"])),
-            ("-" if op["change"] < 0 else "+") + spelling.duration(abs(op["change"])),
+            ("-" if op["change"] < 0 else "+") + formatting.duration(abs(op["change"])),
         )
         for op in changed["ops"][:top]
     ]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from tpuobs.cli import output
 from tpuobs.cli.options import JsonFlag, RunArgument, StoreFlag, flag
-from tpuobs.model import catalogue, spelling, stamps
+from tpuobs.model import catalogue, formatting, stamps
 from tpuobs.model.errors import SettingError, TpuobsError
 from tpuobs.model.records import Column, as_labels
 from tpuobs.model.settings import default_dir
@@ -38,7 +38,7 @@ _EVIDENCE = {"programs": "JAX's programs", "arrays": "logged arrays", "host": "t
 
 def runs(store: StoreFlag = None, json: JsonFlag = False) -> None:
     """List runs, newest first."""
-    from tpuobs.analysis.listing import summarise
+    from tpuobs.reading.listing import summarise
     from tpuobs.store import open_store
 
     with output.working("Listing runs"):
@@ -63,8 +63,8 @@ def runs(store: StoreFlag = None, json: JsonFlag = False) -> None:
 
 def show(run: RunArgument = "latest", store: StoreFlag = None, json: JsonFlag = False) -> None:
     """Summarise one run."""
-    from tpuobs.analysis.history import open_history
-    from tpuobs.analysis.overview import overview
+    from tpuobs.reading.history import open_history
+    from tpuobs.reading.overview import overview
 
     with output.working("Reading the run"):
         history = open_history(run, store)
@@ -87,10 +87,10 @@ def show(run: RunArgument = "latest", store: StoreFlag = None, json: JsonFlag = 
 def _facts(summary: dict[str, Any]) -> list[tuple[str, object]]:
     devices = summary["environment"].get("devices")
     ranks, hosts = (
-        spelling.plural(summary["ranks"], "rank"),
-        spelling.plural(summary["hosts"], "host"),
+        formatting.plural(summary["ranks"], "rank"),
+        formatting.plural(summary["hosts"], "host"),
     )
-    took = spelling.duration(summary["updated"] - summary["started"])
+    took = formatting.duration(summary["updated"] - summary["started"])
     facts: list[tuple[str, object]] = [
         ("Run", output.text(summary["id"], "bold")),
         ("Status", output.coloured(summary["status"])),
@@ -175,8 +175,8 @@ def dump(
     json: Annotated[bool, flag("The same as --format jsonl.", "--json")] = False,
 ) -> None:
     """Write every value of a run, one row each."""
-    from tpuobs.analysis import rows
-    from tpuobs.analysis.history import open_history
+    from tpuobs.reading import export
+    from tpuobs.reading.history import open_history
 
     by_suffix = out.suffix[1:].lower() if out and not json else ""
     chosen = (format or (by_suffix if by_suffix in _FORMATS else "jsonl")).strip().lower()
@@ -189,14 +189,14 @@ def dump(
         history.journals()
     with contextlib.ExitStack() as stack:
         if chosen == "parquet":
-            rows.require_pyarrow()
+            export.require_pyarrow()
             binary = stack.enter_context(out.expanduser().open("wb")) if out else sys.stdout.buffer
-            rows.write_parquet(history, all_attempts, binary)
+            export.write_parquet(history, all_attempts, binary)
         else:
             file = out and stack.enter_context(
                 out.expanduser().open("w", encoding="utf-8", newline="")
             )
-            write = rows.write_csv if chosen == "csv" else rows.write_jsonl
+            write = export.write_csv if chosen == "csv" else export.write_jsonl
             write(history, all_attempts, file or sys.stdout)
     for problem in history.problems:
         output.warn(problem)
@@ -204,8 +204,8 @@ def dump(
 
 def rm(run: RunArgument, store: StoreFlag = None, json: JsonFlag = False) -> None:
     """Remove a run that has ended, with its profiles."""
-    from tpuobs.analysis.listing import find_run
-    from tpuobs.analysis.removal import remove
+    from tpuobs.reading.listing import find_run
+    from tpuobs.reading.removal import remove
     from tpuobs.store import open_store
 
     opened = open_store(store)

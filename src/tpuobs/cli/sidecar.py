@@ -11,7 +11,7 @@ import typer
 
 from tpuobs.cli import output
 from tpuobs.cli.options import DirFlag, JsonFlag, flag
-from tpuobs.model import parsing, spelling
+from tpuobs.model import formatting, parsing
 from tpuobs.model.parsing import setting
 from tpuobs.model.settings import default_dir, require_extras
 
@@ -113,7 +113,7 @@ def sync(
         all_ranks=all_ranks or None
     )
     if run is not None:
-        from tpuobs.analysis.listing import find_run
+        from tpuobs.reading.listing import find_run
         from tpuobs.store import open_store
 
         options.run = find_run(open_store(options.dir), run)._folder
@@ -141,7 +141,7 @@ def _describe(name: str, outcome: Outcome) -> str:
         return f"{name} is behind. {outcome.error}"
     if not outcome.skipped:
         return f"{name} is up to date."
-    gaps = (f"{spelling.plural(n, 'segment')} of {run}" for run, n in outcome.skipped.items())
+    gaps = (f"{formatting.plural(n, 'segment')} of {run}" for run, n in outcome.skipped.items())
     return (
         f"{name} has all that is still here, but lacks {', '.join(gaps)}. "
         "They were freed once a store held them; copy them from there."

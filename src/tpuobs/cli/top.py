@@ -13,7 +13,7 @@ import typer
 
 from tpuobs.cli import output
 from tpuobs.cli.options import DirFlag, flag
-from tpuobs.model import parsing, spelling
+from tpuobs.model import formatting, parsing
 from tpuobs.model.settings import default_dir
 
 View = dict[str, Any]
@@ -23,7 +23,7 @@ _MOST_LATENCIES = 16
 
 @contextlib.contextmanager
 def _this_host(folder: str | None, interval: float) -> Iterator[Callable[[], View]]:
-    from tpuobs.analysis import live
+    from tpuobs.reading import live
     from tpuobs.sidecar.explain import why_no_readings
     from tpuobs.sidecar.options import Options
     from tpuobs.sidecar.polling import Polling
@@ -58,8 +58,8 @@ def _this_host(folder: str | None, interval: float) -> Iterator[Callable[[], Vie
 
 @contextlib.contextmanager
 def _stored_run(run: str, store: str | None) -> Iterator[Callable[[], View]]:
-    from tpuobs.analysis import live
-    from tpuobs.analysis.history import open_history
+    from tpuobs.reading import live
+    from tpuobs.reading.history import open_history
 
     history = open_history(run, store)
 
@@ -80,7 +80,7 @@ def _stored_run(run: str, store: str | None) -> Iterator[Callable[[], View]]:
 
 def _chip_row(host: str, chip: dict[str, Any]) -> tuple[object, ...]:
     used, total = chip["hbm_used_bytes"], chip["hbm_total_bytes"]
-    memory = None if used is None else spelling.size(used)
+    memory = None if used is None else formatting.size(used)
     return (
         *(
             host,
@@ -88,7 +88,7 @@ def _chip_row(host: str, chip: dict[str, Any]) -> tuple[object, ...]:
             chip["generation"],
             chip["pid"] and f"{chip['process']} ({chip['pid']})",
         ),
-        f"{memory} / {spelling.size(total)}" if memory and total else memory,
+        f"{memory} / {formatting.size(total)}" if memory and total else memory,
         *(output.percent(chip[name]) for name in ("duty_cycle", "tensorcore_utilization")),
         output.text(output.percent(chip["throttle"]), "red" if chip["throttle"] else ""),
     )

@@ -13,7 +13,7 @@ import typer
 
 from tpuobs.cli import output
 from tpuobs.cli.options import RunArgument, StoreFlag, flag
-from tpuobs.model import parsing, spelling
+from tpuobs.model import formatting, parsing
 from tpuobs.model.errors import SettingError
 
 _USUAL_PORT = 10430
@@ -74,15 +74,15 @@ def report(
     store: StoreFlag = None,
 ) -> None:
     """Write a run's dashboard as one HTML file."""
-    from tpuobs.analysis.listing import find_run
+    from tpuobs.reading.listing import find_run
     from tpuobs.store import open_store
     from tpuobs.ui import page
-    from tpuobs.ui.library import Library
+    from tpuobs.ui.run_cache import RunCache
 
     with output.working("Reading the run"):
         opened = open_store(store)
         run_id = find_run(opened, run).id
-        html = page.report(Library(opened, fresh_for=math.inf), run_id).encode()
+        html = page.report(RunCache(opened, fresh_for=math.inf), run_id).encode()
     path = (out or Path(f"{run_id}.html")).expanduser()
     path.write_bytes(html)
-    output.show(f"Wrote {path} ({spelling.size(len(html))}).")
+    output.show(f"Wrote {path} ({formatting.size(len(html))}).")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpuobs.collectors import base, sdk_rows
 from tpuobs.collectors.base import Poll
-from tpuobs.collectors.placement import Placement
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.tpumonitoring import SLOW_POLLS
 from tpuobs.model import catalogue as c
 from tpuobs.model import imports, records
@@ -50,9 +50,9 @@ def _ports() -> list[int]:
 
 
 class Runtime:
-    def __init__(self, placement: Placement, deadline: float = 2.0) -> None:
+    def __init__(self, chip_map: DeviceChipMap, deadline: float = 2.0) -> None:
         self._installed = importlib.util.find_spec("tpu_info") is not None
-        self._placement = placement
+        self._chip_map = chip_map
         self._deadline = deadline
         self._clients: dict[int, RuntimeClient] = {}
         self._polls = 0
@@ -73,7 +73,7 @@ class Runtime:
             poll = Poll(problem=base.NO_ANSWER)
         if poll.problem:
             self.close()
-            self._placement.sdk_ids, self._placement.all_ids, self._polls = {}, {}, 0
+            self._chip_map.sdk_ids, self._chip_map.all_ids, self._polls = {}, {}, 0
         return poll
 
     def core_states(self) -> dict[str, Any]:
@@ -142,11 +142,11 @@ class Runtime:
             # Each process numbers its one chip 0, so the port tells them apart.
             points = [(port, port - base.RUNTIME_PORT, value) for port, _, value in points]
         values = {device: sdk_rows.scaled(value, 1 / divisor) for _, device, value in points[::-1]}
-        self._placement.all_ids[metric] = sorted(values)
-        self._placement.sdk_ids[metric] = sorted(
+        self._chip_map.all_ids[metric] = sorted(values)
+        self._chip_map.sdk_ids[metric] = sorted(
             {device for port, device, _ in points if port == base.RUNTIME_PORT}
         )
-        placed = self._placement.by_id(metric, values) if values else []
+        placed = self._chip_map.by_id(metric, values) if values else []
         if placed is None:
             poll.dropped["unplaced_reading"] = poll.dropped.get("unplaced_reading", 0) + len(values)
         poll.samples += placed or []

@@ -11,7 +11,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from tpuobs.collectors.placement import Placement
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.model import catalogue as c
 from tpuobs.model.catalogue import Metric, Sample
 
@@ -95,9 +95,9 @@ def scaled(value: float, factor: float) -> float:
 
 
 class Converter:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, chip_map: DeviceChipMap) -> None:
         self.dropped: Counter[str] = Counter()
-        self._placement = placement
+        self._chip_map = chip_map
 
     def convert(self, replies: dict[str, list[str]]) -> list[Sample]:
         """A reading that is not finite is no reading."""
@@ -105,7 +105,7 @@ class Converter:
             fixed = [re.sub(r"^\W*(\d+)-(\d+)\W*$", r"\1: \2", row) for row in throttles]
             replies = replies | {"tpu_throttle_score": fixed}
         if duty_cycles := replies.get("duty_cycle_pct"):
-            self._placement.duty_cycles_seen = len(duty_cycles)
+            self._chip_map.duty_cycles_seen = len(duty_cycles)
         samples: dict[tuple[Metric, tuple[str, ...]], Sample] = {}
         for name, rows in replies.items():
             for sample in self._convert(name, rows, replies) if rows else ():
@@ -118,14 +118,14 @@ class Converter:
             return self._labelled(_LABELLED[name], texts)
         if name in PER_DEVICE:
             metric, divisor = PER_DEVICE[name]
-            placed = self._placement.from_sdk(metric, self._values(texts, 1 / divisor))
+            placed = self._chip_map.from_sdk(metric, self._values(texts, 1 / divisor))
         elif name in _PER_CHIP:
             values = self._values(texts, 0.01)
             order = _agent_order(replies.get("tpu_throttle_score", []))
-            placed = self._placement.by_position(_PER_CHIP[name], _reordered(values, order))
+            placed = self._chip_map.by_position(_PER_CHIP[name], _reordered(values, order))
         elif name == "tpu_throttle_score":
             values = _reordered(self._values(texts, 0.1), _agent_order(texts))
-            placed = self._placement.by_position(c.THROTTLE, values)
+            placed = self._chip_map.by_position(c.THROTTLE, values)
         else:
             return self._unknown(name, texts)
         if placed is None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tpuobs.collectors import base, sdk_rows
 from tpuobs.collectors.base import Poll
-from tpuobs.collectors.placement import Placement
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.sdk_process import SdkError, SdkProcess
 from tpuobs.model.catalogue import Sample
 
@@ -39,10 +39,10 @@ def _group_of(name: str) -> str:
 
 class TpuMonitoring:
     def __init__(
-        self, placement: Placement, interval: float, agent_interval: float, deadline: float = 4.0
+        self, chip_map: DeviceChipMap, interval: float, agent_interval: float, deadline: float = 4.0
     ) -> None:
         self._installed = importlib.util.find_spec("libtpu") is not None
-        self._placement = placement
+        self._chip_map = chip_map
         runtime = [f"localhost:{base.RUNTIME_PORT}"]
         agent = os.environ.get("VBAR_CONTROL_SERVICE_URL", "").strip() or "127.0.0.1:8353"
         self._process = SdkProcess(deadline, agent)
@@ -60,7 +60,7 @@ class TpuMonitoring:
     def poll(self) -> Poll:
         if not self._installed:
             return Poll(problem="libtpu is not installed")
-        poll, converter = Poll(), sdk_rows.Converter(self._placement)
+        poll, converter = Poll(), sdk_rows.Converter(self._chip_map)
         gauges = self._groups["gauges"]
         for key, group in self._groups.items():
             if key == "distributions" and gauges.problem:

@@ -33,7 +33,7 @@ class MissingExtraError(TpuobsError, ImportError):
 class DeliveryError(TpuobsError):
     """A store or another destination could not be reached, or refused."""
 
-    def __init__(self, message: str, *, passing: bool = True, retry_after: float = 0.0) -> None:
+    def __init__(self, message: str, *, retryable: bool = True, retry_after: float = 0.0) -> None:
         super().__init__(message)
-        self.passing = passing  # False if somebody has to change something first
+        self.retryable = retryable  # False if somebody has to change something first
         self.retry_after = retry_after

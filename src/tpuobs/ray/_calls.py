@@ -16,7 +16,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from tpuobs.ray._tally import gather_into_runs, tally
+from tpuobs.ray._call_stats import call_stats, gather_into_runs
 
 STAMP = "_tpuobs_sent"
 
@@ -82,7 +82,7 @@ def _time_waits() -> None:
                 if hasattr(each, "binary") and (method := _methods_by_result.get(each.binary())):
                     methods.add(method)
             for method in methods:
-                tally.blocked(method, (time.perf_counter() - began) / len(methods))
+                call_stats.blocked(method, (time.perf_counter() - began) / len(methods))
 
     worker.get_objects = timed
 
@@ -105,19 +105,21 @@ def begin(method: str, actor: str | None, args: tuple[Any, ...], kwargs: dict[st
     if stamp is None and _inside.get():
         return None
     queued, size = 0.0, 0
-    if tally.first_start is None:
-        tally.first_start = time.time()
+    if call_stats.first_start is None:
+        call_stats.first_start = time.time()
     if stamp is not None:
         sent, weight = _STAMP_FORMAT.unpack(stamp)
         # Waiting for an actor to be created is not waiting in its queue.
-        queued = weight * max(0.0, time.time() - (max(sent, tally.first_start) if actor else sent))
+        queued = weight * max(
+            0.0, time.time() - (max(sent, call_stats.first_start) if actor else sent)
+        )
     if kwargs or len(args) > (1 if actor else 0):
         with contextlib.suppress(Exception):  # an argument's own property failed
             size = sum(map(size_of, (*args[bool(actor) :], *kwargs.values())))
-    return _inside.set(True), tally.begin(method, actor, queued, size)
+    return _inside.set(True), call_stats.begin(method, actor, queued, size)
 
 
 def end(method: str, begun: Any) -> None:
     if begun is not None:
         _inside.reset(begun[0])
-        tally.end(method, begun[1])
+        call_stats.end(method, begun[1])

@@ -16,7 +16,7 @@ from tpuobs.model import failures, parsing
 from tpuobs.model.errors import SettingError, TpuobsError
 from tpuobs.model.settings import Settings
 from tpuobs.ray import _slices
-from tpuobs.ray._courier import Courier
+from tpuobs.ray._journal_fetcher import JournalFetcher
 from tpuobs.ray._worker import Location, Worker
 from tpuobs.recording.errors import say
 from tpuobs.recording.process import identity, launchers
@@ -90,12 +90,14 @@ def launch(
     origin = launchers.detect()
     origin.key = origin.key or os.urandom(8).hex()
     job = _Job(fn, args, passed, accelerator, count, per == "chip", seconds, origin.key)
-    courier = Courier(identity.run_id(settings, origin), settings.dir, run_settings.get("dir"))
+    fetcher = JournalFetcher(
+        identity.run_id(settings, origin), settings.dir, run_settings.get("dir")
+    )
     token = os.urandom(4).hex()
-    with contextlib.nullcontext() if settings.store else _fetching(courier):
+    with contextlib.nullcontext() if settings.store else _fetching(fetcher):
         for restart in range(restarts + 1):
             try:
-                return _attempt(job, f"{token}-{restart}", None if settings.store else courier)
+                return _attempt(job, f"{token}-{restart}", None if settings.store else fetcher)
             except _WorkerFailedError as failure:
                 cause: BaseException = failure.__cause__ or failure
                 if restart < restarts:
@@ -104,12 +106,12 @@ def launch(
 
 
 @contextlib.contextmanager
-def _fetching(courier: Courier) -> Iterator[None]:
+def _fetching(fetcher: JournalFetcher) -> Iterator[None]:
     ended = threading.Event()
 
     def keep_fetching() -> None:
         while not ended.wait(_FETCH_SECONDS):
-            courier.fetch()
+            fetcher.fetch()
 
     thread = threading.Thread(target=keep_fetching, name="tpuobs-courier", daemon=True)
     thread.start()
@@ -119,8 +121,8 @@ def _fetching(courier: Courier) -> Iterator[None]:
         ended.set()
         thread.join()
         time.sleep(1)  # for killed workers to free their locks, and sidecars to close their files
-        courier.fetch()
-        courier.close()
+        fetcher.fetch()
+        fetcher.close()
 
 
 def _start_workers(job: _Job, group: Any) -> list[Any]:
@@ -157,7 +159,7 @@ def _variables(job: _Job, rank: int, places: list[Location], hosts: int) -> dict
     return variables
 
 
-def _attempt(job: _Job, label: str, courier: Courier | None) -> list[Any]:
+def _attempt(job: _Job, label: str, fetcher: JournalFetcher | None) -> list[Any]:
     ray = _slices.import_ray()
     with _slices.reserve(job.accelerator, job.count, job.timeout) as group:
         workers = _start_workers(job, group)
@@ -173,8 +175,8 @@ def _attempt(job: _Job, label: str, courier: Courier | None) -> list[Any]:
                 prepared.append(
                     worker.prepare.remote({k: str(v) for k, v in variables.items()}, defaults)
                 )
-                if courier:
-                    courier.visit(places[rank].node)
+                if fetcher:
+                    fetcher.visit(places[rank].node)
             ray.get(prepared)
             work = (ray.put(job.function), ray.put(job.arguments), job.settings, job.per_chip)
             return _results([worker.work.remote(*work) for worker in workers], places)

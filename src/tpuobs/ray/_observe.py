@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from tpuobs.model import parsing
 from tpuobs.ray import _calls
+from tpuobs.ray._call_stats import gather_into_runs
 from tpuobs.ray._slices import import_ray
-from tpuobs.ray._tally import gather_into_runs
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tpuobs.model import spelling
+from tpuobs.model import formatting
 from tpuobs.model.errors import MissingExtraError, SettingError, TpuobsError
 
 OLDEST_RAY = (2, 61)
@@ -86,7 +86,7 @@ def _unmet(wanted: str, timeout: float) -> TpuobsError:
     free = ray.available_resources()
     has = "; ".join(map(str, cluster_slices())) or "no TPU slices"
     return TpuobsError(
-        f"Ray could not reserve {wanted} in {spelling.duration(timeout)}. The cluster has {has}, "
+        f"Ray could not reserve {wanted} in {formatting.duration(timeout)}. The cluster has {has}, "
         f"with {free.get('TPU', 0):g} chips free. Ask for what it has, or raise timeout."
     )
 
@@ -122,7 +122,7 @@ def _slice_group(accelerator: str, slices: int, timeout: float) -> Any:
 def reserve(accelerator: str | None, count: int, timeout: float) -> Iterator[Any]:
     """A placement group with a bundle a host, for `count` slices or, with no TPU, hosts."""
     ray, deadline = import_ray(), time.monotonic() + timeout
-    wanted = f"{count} x {accelerator}" if accelerator else spelling.plural(count, "host")
+    wanted = f"{count} x {accelerator}" if accelerator else formatting.plural(count, "host")
     with contextlib.ExitStack() as held:
         if accelerator:
             try:

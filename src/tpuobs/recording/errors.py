@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 
 from tpuobs.model.errors import TpuobsError
-from tpuobs.model.spelling import printable
+from tpuobs.model.formatting import printable
 
 # For each kind, so that many small warnings leave room for a serious one.
 _MOST_WARNINGS = 100

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tpuobs.model import limits, spelling
+from tpuobs.model import formatting, limits
 from tpuobs.model.records import Column, Labels, Note
 from tpuobs.model.stamps import Stamp
 from tpuobs.recording.errors import InternalErrors
@@ -104,8 +104,8 @@ class WriteQueue:
             return True
         self._errors.drop(
             "queue_full",
-            f"the {spelling.size(limits.QUEUE_BYTES)} queue is full, so values are being dropped. "
-            "The journal's disk is too slow, or the device has stopped.",
+            f"the {formatting.size(limits.QUEUE_BYTES)} queue is full, so values are being "
+            "dropped. The journal's disk is too slow, or the device has stopped.",
             len(item.keys) + len(item.array_keys) if isinstance(item, LogCall) else 1,
         )
         return False

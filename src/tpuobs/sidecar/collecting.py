@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import tpuobs
 from tpuobs.model import catalogue, layout, records
 from tpuobs.model.catalogue import Sample
 from tpuobs.model.errors import SettingError
 from tpuobs.model.settings import DEFAULT_LISTEN
+from tpuobs.model.version import __version__
 from tpuobs.sidecar import sink_health
 from tpuobs.sidecar.alarms import Alarms
 from tpuobs.sidecar.options import Options
@@ -108,7 +108,7 @@ class Collecting:
         for counts in (self._polling.dropped, self.readings.dropped, self._run_series.dropped):
             dropped.update(dict(counts))
         return [
-            Sample(catalogue.BUILD_INFO, (tpuobs.__version__, sys.version.split()[0]), 1),
+            Sample(catalogue.BUILD_INFO, (__version__, sys.version.split()[0]), 1),
             *self._polling.samples(),
             *run_samples,
             *sink_health.samples(self._options.dir),

@@ -11,7 +11,7 @@ from tpuobs.journal import progress
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.sidecar import back_off
-from tpuobs.sidecar.back_off import Trouble
+from tpuobs.sidecar.back_off import RetryState
 from tpuobs.sidecar.destinations import Destination, destinations, make_sink
 from tpuobs.sidecar.options import Options
 from tpuobs.sidecar.shipments import Shipments
@@ -43,9 +43,9 @@ class Route:
         self._sink: Sink | None = None
         self._shipments = Shipments(options.dir, destination)
         # By writer and whether it had closed, so that closing cuts a back-off short.
-        self._troubles: dict[tuple[str, bool], Trouble] = {}
-        self._connecting: Trouble | None = None
-        self._tending: Trouble | None = None
+        self._retries: dict[tuple[str, bool], RetryState] = {}
+        self._connecting: RetryState | None = None
+        self._tending: RetryState | None = None
         self._worked = False  # for some shipment, in this pass
         self._errors = 0
         self._behind_since: float | None = None
@@ -62,12 +62,12 @@ class Route:
 
     def error(self, card: Card) -> DeliveryError | None:
         """Why our own last try at that writer failed."""
-        trouble = self._troubles.get(_stage(card))
-        return trouble.error if trouble else None
+        retry = self._retries.get(_stage(card))
+        return retry.error if retry else None
 
     def is_refused(self, card: Card) -> bool:
         error = self.error(card)
-        return error is not None and not error.passing
+        return error is not None and not error.retryable
 
     @property
     def unsent(self) -> list[Card]:
@@ -89,7 +89,7 @@ class Route:
             self._behind_since = self._behind_since or time.time()
             if self._pass(hurry):
                 continue
-            if not self._troubles:
+            if not self._retries:
                 self._behind_since = None
                 self.caught_up_at = began if hurry else self.caught_up_at
             self._wake.wait(self._pause(hurry))
@@ -97,27 +97,27 @@ class Route:
     def _pause(self, hurry: bool) -> float:
         if hurry and self.unsent and not self._shipments.open:
             return _LOCK_POLL_SECONDS
-        waits = [trouble.wait(hurry) for trouble in self._troubles.values()]
+        waits = [retry.wait(hurry) for retry in self._retries.values()]
         return max(_SHORTEST_PAUSE, min([_IDLE_SECONDS, *waits]))
 
     def _pass(self, hurry: bool) -> bool:
         """Gives every shipment a turn, so that one run's trouble holds up no other."""
         self.done &= {card.writer for card in self.cards}
-        cards, was_failing = self.unsent, bool(self._troubles)
+        cards, was_failing = self.unsent, bool(self._retries)
         more = self._worked = False
         for card in cards:
-            trouble = self._troubles.get(_stage(card))
+            retry = self._retries.get(_stage(card))
             try:
-                if not (trouble and trouble.wait(hurry)):
+                if not (retry and retry.wait(hurry)):
                     more |= self._turn(card, hurry)
             except Exception as error:
-                trouble = self._troubles[_stage(card)] = self._failed(error, trouble)
-                self._shipments.note_error(card, str(trouble.error))
-                if not trouble.error.passing:  # it makes room for other runs
+                retry = self._retries[_stage(card)] = self._failed(error, retry)
+                self._shipments.note_error(card, str(retry.error))
+                if not retry.error.retryable:  # it makes room for other runs
                     self._shipments.open.pop(card.writer, None)
         cards = [card for card in cards if card.writer not in self.done]
-        self._troubles = {s: self._troubles[s] for s in map(_stage, cards) if s in self._troubles}
-        failing = {writer for writer, _ in self._troubles}
+        self._retries = {s: self._retries[s] for s in map(_stage, cards) if s in self._retries}
+        failing = {writer for writer, _ in self._retries}
         self._shipments.keep({card.writer for card in cards}, failing)
         if was_failing and not failing:
             log.info("%s: sending again", self.destination)
@@ -132,7 +132,7 @@ class Route:
         if shipment is None:
             return False
         more = self._advance(shipment, hurry)
-        self._troubles.pop(_stage(card), None)
+        self._retries.pop(_stage(card), None)
         self._worked = True
         if shipment.state.done:
             self.done.add(card.writer)
@@ -151,7 +151,7 @@ class Route:
         if state.done:
             self.done.add(card.writer)
         elif not state.error and card.writer in self._shipments.open:
-            self._troubles.pop(_stage(card), None)  # another sidecar has done better
+            self._retries.pop(_stage(card), None)  # another sidecar has done better
         return state.done
 
     def _advance(self, shipment: Shipment, hurry: bool) -> bool:
@@ -170,7 +170,11 @@ class Route:
         """Looking for credentials is slow, so it is not done again for each of many runs."""
         if self._sink is None:
             last = self._connecting
-            if last and not last.error.passing and time.monotonic() < last.at + _RECONNECT_SECONDS:
+            if (
+                last
+                and not last.error.retryable
+                and time.monotonic() < last.at + _RECONNECT_SECONDS
+            ):
                 raise last.error.with_traceback(None)
             try:
                 self._sink = make_sink(self.destination, self._options)
@@ -189,13 +193,13 @@ class Route:
         except Exception as error:
             self._tending = self._failed(error, self._tending)
 
-    def _failed(self, error: Exception, earlier: Trouble | None) -> Trouble:
-        trouble = back_off.after(error, earlier)
-        known = (t for t in (earlier, *self._troubles.values()) if t)
-        if not any(str(trouble.error) == str(other.error) for other in known):
-            log.warning("%s: %s", self.destination, trouble.error)
+    def _failed(self, error: Exception, earlier: RetryState | None) -> RetryState:
+        retry = back_off.after(error, earlier)
+        known = (t for t in (earlier, *self._retries.values()) if t)
+        if not any(str(retry.error) == str(other.error) for other in known):
+            log.warning("%s: %s", self.destination, retry.error)
         self._errors += 1
-        return trouble
+        return retry
 
 
 def _stage(card: Card) -> tuple[str, bool]:

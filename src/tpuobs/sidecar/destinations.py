@@ -72,4 +72,4 @@ def make_sink(destination: Destination, options: Options) -> Sink:
         return TensorBoard(open_store(target) if target else None, options.all_ranks)
     if sink == "stdout":
         return Stdout(options.all_ranks)
-    raise DeliveryError(f"This tpuobs has no destination {sink!r}. Upgrade it.", passing=False)
+    raise DeliveryError(f"This tpuobs has no destination {sink!r}. Upgrade it.", retryable=False)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from tpuobs.collectors import driver_log
 from tpuobs.collectors.base import Collector, Poll
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.host import Host
 from tpuobs.collectors.pci import Pci
-from tpuobs.collectors.placement import Placement
 from tpuobs.collectors.runtime import Runtime
 from tpuobs.collectors.tpumonitoring import TpuMonitoring
 from tpuobs.model import catalogue, chips, layout
@@ -34,11 +34,11 @@ class Result(NamedTuple):
 
 def _build(options: Options) -> dict[str, Collector]:
     local = chips.local_chips()
-    placement = Placement(local)
+    chip_map = DeviceChipMap(local)
     offsets = options.dir / layout.PRIVATE / "driver-log.json"
     everything: dict[str, Collector] = {
-        "tpumonitoring": TpuMonitoring(placement, options.interval, options.host_agent_interval),
-        "runtime": Runtime(placement),
+        "tpumonitoring": TpuMonitoring(chip_map, options.interval, options.host_agent_interval),
+        "runtime": Runtime(chip_map),
         "pci": Pci(local),
         "host": Host(options.dir),
         "driver_log": driver_log.DriverLog(

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tpuobs.journal import progress
-from tpuobs.model import spelling
+from tpuobs.model import formatting
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.sidecar.delivery import Delivery, Route
@@ -33,7 +33,7 @@ def _ask_for_live_runs(runs: Runs, options: Options, asked: dict[str, int]) -> N
                 asked[run] = progress.ask(options.dir / run)
             except OSError as error:
                 message = f"Cannot write in {options.dir / run}: {error.strerror}."
-                raise DeliveryError(message, passing=False) from None
+                raise DeliveryError(message, retryable=False) from None
 
 
 def _why(route: Route, cards: list[Card], states: list[progress.Progress]) -> str | None:
@@ -69,7 +69,7 @@ def send_everything(options: Options, patience: float) -> dict[str, Outcome]:
             if all(map(route.is_refused, cards)):
                 errors[route] = _why(route, cards, states)
             elif time.monotonic() - moved[route][1] > patience:
-                silence = f"Nothing was sent for {spelling.duration(patience)}. Try again."
+                silence = f"Nothing was sent for {formatting.duration(patience)}. Try again."
                 errors[route] = _why(route, cards, states) or silence
         # Looking at thousands of writers takes the GIL from the threads that send them.
         time.sleep(min(max(0.1, 20 * (time.thread_time() - began)), 1.0))

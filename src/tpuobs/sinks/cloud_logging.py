@@ -17,11 +17,11 @@ from grpc_status import rpc_status
 from tpuobs.journal.follower import Batch, Cursor
 from tpuobs.model import metadata, parsing
 from tpuobs.model.errors import DeliveryError
+from tpuobs.model.formatting import encodable
 from tpuobs.model.records import Card
-from tpuobs.model.spelling import encodable
 from tpuobs.sinks import entries
 from tpuobs.sinks.base import Shipment, StreamSink
-from tpuobs.sinks.place import Place, find_place
+from tpuobs.sinks.cloud_resource import CloudResource, find_place
 
 log = logging.getLogger(__name__)
 
@@ -55,22 +55,22 @@ def _connect() -> tuple[Any, str | None]:
             "No Google credentials were found for Cloud Logging. Run `gcloud auth "
             f"application-default login`, or use a service account with {_ROLE}."
         )
-        raise DeliveryError(message, passing=False) from None
+        raise DeliveryError(message, retryable=False) from None
     chosen = {"api_endpoint": endpoint} if endpoint else None
     return LoggingServiceV2Client(credentials=credentials, client_options=chosen), project
 
 
-def _resource(place: Place, card: Card) -> tuple[str, dict[str, str | None]]:
-    if place.pod and place.cluster:
+def _resource(location: CloudResource, card: Card) -> tuple[str, dict[str, str | None]]:
+    if location.pod and location.cluster:
         return "k8s_container", {
-            "location": place.cluster_location or place.zone,
-            "cluster_name": place.cluster,
-            "namespace_name": place.namespace,
-            "pod_name": place.pod,
-            "container_name": place.container,
+            "location": location.cluster_location or location.zone,
+            "cluster_name": location.cluster,
+            "namespace_name": location.namespace,
+            "pod_name": location.pod,
+            "container_name": location.container,
         }
-    if place.instance_id:
-        return "gce_instance", {"zone": place.zone, "instance_id": place.instance_id}
+    if location.instance_id:
+        return "gce_instance", {"zone": location.zone, "instance_id": location.instance_id}
     task = {"job": card.run, "task_id": str(card.rank)}
     return "generic_task", {"location": "global", "namespace": "tpuobs", **task}
 
@@ -97,7 +97,7 @@ class CloudLogging(StreamSink[Any]):
         self._project = project or os.environ.get("GOOGLE_CLOUD_PROJECT") or usual
         if not self._project:
             message = "Cloud Logging needs a project. Set project= or --project."
-            raise DeliveryError(message, passing=False)
+            raise DeliveryError(message, retryable=False)
         self._place = find_place(metadata.instance())
 
     def interval(self, card: Card) -> float:
@@ -153,7 +153,7 @@ class CloudLogging(StreamSink[Any]):
                 f"Cloud Logging refused to write to project {self._project}. "
                 f"Check its name, and grant {_ROLE} on it to this account."
             )
-            raise DeliveryError(message, passing=False) from None
+            raise DeliveryError(message, retryable=False) from None
         except exceptions.ResourceExhausted:
             message = "Cloud Logging's quota is used up for now."
             raise DeliveryError(message, retry_after=_QUOTA_PAUSE) from None
@@ -169,7 +169,7 @@ class CloudLogging(StreamSink[Any]):
             # Nothing was written. That may be the request's fault, which is no reason to drop data.
             if len(request.entries) > 1 or "project" in error.message.lower():
                 message = f"Cloud Logging refused a request: {error.message}"
-                raise DeliveryError(message, passing=False)
+                raise DeliveryError(message, retryable=False)
         elif any(cause.code in _PASSING_CODES for cause in failed.log_entry_errors.values()):
             raise DeliveryError("Cloud Logging took only part of a request.")
         self.rejected += len(failed.log_entry_errors) or 1

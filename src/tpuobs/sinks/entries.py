@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from tpuobs.journal.follower import Batch, Cursor
 from tpuobs.model import catalogue as c
 from tpuobs.model import pace
+from tpuobs.model.formatting import encodable, json_number
 from tpuobs.model.records import Card, Column, Columns, Note
-from tpuobs.model.spelling import encodable, json_number
 
 SUMMARY_SECONDS = 60.0
 

@@ -75,7 +75,7 @@ class Mirror(Sink):
             path = layout.sealed_path(card.writer, number)
             if not self._store.add(f"{card.run}/{path}", shipment.folder / path):
                 message = f"{self._store.location}/{card.run}/{path} differs from ours. Remove it."
-                raise DeliveryError(message, passing=False)
+                raise DeliveryError(message, retryable=False)
             state.cursor = Cursor(number + 1)
             shipment.save()
         return len(unsent) > _SEGMENTS_AT_A_TIME

@@ -15,14 +15,14 @@ from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs_servi
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics_service
 from opentelemetry.sdk.resources import OTELResourceDetector
 
-import tpuobs
 from tpuobs.journal.follower import Batch
 from tpuobs.model import catalogue, chips, metadata, parsing
+from tpuobs.model.formatting import encodable
 from tpuobs.model.records import Card, Column, Table
-from tpuobs.model.spelling import encodable
+from tpuobs.model.version import __version__
 from tpuobs.sinks.base import Shipment, StreamSink
+from tpuobs.sinks.cloud_resource import find_place
 from tpuobs.sinks.otlp_transport import RejectedError, Transport
-from tpuobs.sinks.place import find_place
 
 log = logging.getLogger(__name__)
 
@@ -68,21 +68,21 @@ class Otlp(StreamSink[Message]):
         return self._interval
 
     def _resource(self, card: Card) -> dict[str, object]:
-        place = self._place
-        platform = "gcp_kubernetes_engine" if place.cluster else "gcp_compute_engine"
+        location = self._place
+        platform = "gcp_kubernetes_engine" if location.cluster else "gcp_compute_engine"
         return {
             "service.name": card.name,
             "service.instance.id": f"{card.run}/{card.rank}",
             "host.name": card.host,
-            "host.id": place.instance_id,
+            "host.id": location.instance_id,
             "process.pid": card.pid,
-            "cloud.provider": place.instance_id and "gcp",
-            "cloud.platform": place.instance_id and platform,
-            "cloud.availability_zone": place.zone,
-            "k8s.cluster.name": place.cluster,
-            "k8s.namespace.name": place.namespace,
-            "k8s.pod.name": place.pod,
-            "k8s.node.name": place.node,
+            "cloud.provider": location.instance_id and "gcp",
+            "cloud.platform": location.instance_id and platform,
+            "cloud.availability_zone": location.zone,
+            "k8s.cluster.name": location.cluster,
+            "k8s.namespace.name": location.namespace,
+            "k8s.pod.name": location.pod,
+            "k8s.node.name": location.node,
             "tpuobs.run.id": card.run,
             "tpuobs.run.group": card.group,
             "tpuobs.rank": card.rank,
@@ -135,7 +135,7 @@ class Otlp(StreamSink[Message]):
 
     def _scope(self, holder: Any, field: str, card: Card) -> Any:
         _set_attributes(holder.resource.attributes, self._resource(card))
-        return getattr(holder, field).add(scope={"name": "tpuobs", "version": tpuobs.__version__})
+        return getattr(holder, field).add(scope={"name": "tpuobs", "version": __version__})
 
     def probe(self) -> None:
         self.send(Message("metrics", b"", 0))

@@ -20,7 +20,7 @@ from urllib.parse import unquote, urlsplit
 from tpuobs.model import imports, parsing, redact
 from tpuobs.model.errors import DeliveryError
 
-_PASSING_HTTP = (408, 429, 500, 502, 503, 504)
+_RETRYABLE_HTTP = (408, 429, 500, 502, 503, 504)
 _LASTING_GRPC = ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED", "NOT_FOUND")
 _ADVICE = "Check OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL and _HEADERS."
 
@@ -37,7 +37,7 @@ class Transport:
         self._is_grpc = self._variable("PROTOCOL").lower() == "grpc"
         if self._variable("PROTOCOL").lower() not in ("", "grpc", "http", "http/protobuf"):
             message = "OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf."
-            raise DeliveryError(message, passing=False)
+            raise DeliveryError(message, retryable=False)
         pairs = (item.partition("=") for item in self._variable("HEADERS").split(","))
         self._headers = {unquote(k).strip().lower(): unquote(v).strip() for k, _, v in pairs if v}
         self._compression = self._variable("COMPRESSION").lower()
@@ -100,8 +100,8 @@ class Transport:
             code = error.code().name
         if code == "INVALID_ARGUMENT":
             raise RejectedError(code)
-        passing = code not in _LASTING_GRPC
-        raise DeliveryError(f"{self._shown} answered {code}. {_ADVICE}", passing=passing)
+        retryable = code not in _LASTING_GRPC
+        raise DeliveryError(f"{self._shown} answered {code}. {_ADVICE}", retryable=retryable)
 
     def _post(self, message: bytes) -> bytes:
         headers = self._headers | {"content-type": "application/x-protobuf"}
@@ -126,6 +126,6 @@ class Transport:
             raise RejectedError(f"HTTP {status}")
         raise DeliveryError(
             f"{self._shown} answered HTTP {status}. {_ADVICE}",
-            passing=status in _PASSING_HTTP,
+            retryable=status in _RETRYABLE_HTTP,
             retry_after=float(pause) if pause.isascii() and pause.isdigit() else 0.0,
         )

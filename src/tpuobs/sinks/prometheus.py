@@ -17,7 +17,7 @@ from prometheus_client.utils import floatToGoString
 
 from tpuobs.model.catalogue import Metric, Sample
 from tpuobs.model.errors import SettingError
-from tpuobs.model.spelling import encodable
+from tpuobs.model.formatting import encodable
 
 _MOST_REQUESTS = 40
 _LANDING_PAGE = b"""<!doctype html><title>tpuobs sidecar</title><h1>tpuobs sidecar</h1>

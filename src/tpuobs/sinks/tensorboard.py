@@ -16,8 +16,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from tpuobs.journal.follower import Batch
 from tpuobs.model import catalogue, layout
+from tpuobs.model.formatting import encodable
 from tpuobs.model.records import Card
-from tpuobs.model.spelling import encodable
 from tpuobs.sinks.base import Shipment, StreamSink
 from tpuobs.store.base import Store
 

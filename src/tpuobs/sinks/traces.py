@@ -47,7 +47,7 @@ class Traces(Sink):
             rivals = [e.path for e in self._store.entries(folder) if e.path.endswith(own_rank)]
             if self._store.holds(path, trace) if rivals else self._store.add(path, trace):
                 return path
-        raise DeliveryError(f"Every name for {trace.parent.name} is taken.", passing=False)
+        raise DeliveryError(f"Every name for {trace.parent.name} is taken.", retryable=False)
 
     def still_has(self, folder: Path, card: Card) -> bool:
         receipts = [receipt_path(self._store.location, trace) for trace in _traces(folder)]

@@ -7,32 +7,14 @@ import html
 import http.client
 import json
 import urllib.request
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict
 from urllib.parse import urlsplit
 
-from tpuobs.analysis.diagnosis import Diagnosis
-from tpuobs.analysis.findings.base import Finding
-from tpuobs.model import layout, spelling
+from tpuobs.diagnosis.doctor import Diagnosis
+from tpuobs.diagnosis.findings.base import Finding, keyed
+from tpuobs.model import formatting, layout
 from tpuobs.model.errors import DeliveryError, SettingError
 from tpuobs.store.cache import cache_home
-
-_SUBJECTS = ("chip", "link", "function", "series", "method", "failure")
-
-
-def keyed(findings: list[Finding]) -> Iterator[tuple[str, Finding]]:
-    """Keys that stay the same while a finding's figures grow."""
-    seen: Counter[str] = Counter()
-    for finding in sorted(findings, key=lambda finding: finding.step or 0):
-        subject = [
-            finding.evidence.get(name) for name in _SUBJECTS if finding.kind != "hbm_pressure"
-        ]
-        # A hang is one hang, even when its culprit becomes clear only later.
-        rank = None if finding.kind in ("hang", "lost_host", "hbm_pressure") else finding.rank
-        key = json.dumps([finding.kind, finding.attempt, rank, subject])
-        seen[key] += 1
-        yield f"{key}{seen[key]}", finding
 
 
 class Webhook:
@@ -60,7 +42,7 @@ class Webhook:
         text = f"{run}: {finding.kind} ({finding.severity}). {finding.message} {finding.advice}"
         # Slack reads <...> as links and mentions.
         body = {"text": html.escape(text, quote=False), "mrkdwn": False, "run": run}
-        content = json.dumps(body | {"finding": spelling.json_ready(asdict(finding))}).encode()
+        content = json.dumps(body | {"finding": formatting.json_ready(asdict(finding))}).encode()
         request = urllib.request.Request(self._url, content, {"Content-Type": "application/json"})
         try:
             urllib.request.urlopen(request, timeout=10).close()

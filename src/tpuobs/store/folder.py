@@ -31,7 +31,7 @@ class FolderStore:
         except OSError as error:
             message = f"Cannot use {error.filename or self.location}: {error.strerror}."
             lasting = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
-            raise DeliveryError(message, passing=not lasting) from None
+            raise DeliveryError(message, retryable=not lasting) from None
 
     def entries(self, folder: str) -> list[Entry]:
         found = []

@@ -67,16 +67,16 @@ class GcsStore:
                 f"No Google credentials were found for {self.location}. Run `gcloud auth "
                 f"application-default login`, or use a service account with roles/storage.{role}."
             )
-            raise DeliveryError(message, passing=False) from None
+            raise DeliveryError(message, retryable=False) from None
         except exceptions.Forbidden:
             message = (
                 f"Access to {self.location} was denied. "
                 f"Grant roles/storage.{role} on the bucket to this account."
             )
-            raise DeliveryError(message, passing=False) from None
+            raise DeliveryError(message, retryable=False) from None
         except exceptions.NotFound:
             message = f"The bucket of {self.location} does not exist. Check its name, or create it."
-            raise DeliveryError(message, passing=False) from None
+            raise DeliveryError(message, retryable=False) from None
         except (
             exceptions.GoogleAPIError,
             google.auth.exceptions.GoogleAuthError,

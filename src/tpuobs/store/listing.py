@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from tpuobs.journal import cards
 from tpuobs.journal.segment import NewerFormatError
+from tpuobs.model.formatting import printable
 from tpuobs.model.records import Card
-from tpuobs.model.spelling import printable
 
 _warned: set[tuple[str, str]] = set()
 

@@ -8,9 +8,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tpuobs.model import spelling
+from tpuobs.model import formatting
 from tpuobs.model.errors import TpuobsError
-from tpuobs.ui.library import Library
+from tpuobs.ui.run_cache import RunCache
 from tpuobs.ui.views import VIEWS
 
 _STATIC = Path(__file__).with_name("static")
@@ -32,7 +32,7 @@ _MOST_CHARTS, _MOST_PROFILES = 500, 4
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(spelling.json_ready(value), separators=(",", ":"))
+    return json.dumps(formatting.json_ready(value), separators=(",", ":"))
 
 
 def _inline(names: tuple[str, ...]) -> tuple[str, str]:
@@ -60,9 +60,9 @@ def page(embedded: dict[str, Any] | None = None) -> str:
 """
 
 
-def report(library: Library, run_id: str) -> str:
+def report(cache: RunCache, run_id: str) -> str:
     """The page, with the answer to every question that it will ask."""
-    run, answers = library.open(run_id), {}
+    run, answers = cache.open(run_id), {}
 
     def answer(view: str, **query: str) -> Any:
         try:

@@ -14,15 +14,16 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from tpuobs.analysis import comparison, requesting, trace_files
-from tpuobs.analysis.listing import summarise
-from tpuobs.analysis.viewer import Viewer
+from tpuobs.diagnosis import comparison
 from tpuobs.model import parsing
 from tpuobs.model.errors import RunNotFoundError, SettingError, TpuobsError
+from tpuobs.profiles import requesting, trace_files
+from tpuobs.profiles.viewer import Viewer
+from tpuobs.reading.listing import summarise
 from tpuobs.store.base import Store
 from tpuobs.ui.guard import Guard
-from tpuobs.ui.library import Library
 from tpuobs.ui.page import page, to_json
+from tpuobs.ui.run_cache import RunCache
 from tpuobs.ui.views import VIEWS
 
 _MOST_COMPARED = 8
@@ -42,33 +43,33 @@ def _as_json(answer: Callable[[Request], Any]) -> Callable[[Request], Response]:
 
 class Dashboard:
     def __init__(self, store: Store) -> None:
-        self._library = Library(store)
+        self._cache = RunCache(store)
         self._viewer: tuple[Path, Viewer] | None = None
 
     def runs(self, request: Request) -> Any:
-        store = self._library.store
+        store = self._cache.store
         return {
             "store": store.location,
             "runs": [run._as_json() for run in summarise(store.cards())],
         }
 
     def verdict(self, request: Request) -> Any:
-        return self._library.verdict(request.query_params.get("run", ""))
+        return self._cache.verdict(request.query_params.get("run", ""))
 
     def differences(self, request: Request) -> Any:
         runs = request.query_params.getlist("run")
         if not 0 < len(runs) <= _MOST_COMPARED:
             raise SettingError(f"Choose up to {_MOST_COMPARED} runs to compare.")
-        return comparison.differences([self._library.open(run).history for run in runs])
+        return comparison.differences([self._cache.open(run).history for run in runs])
 
     def view(self, name: str, request: Request) -> Any:
-        run = self._library.open(request.query_params.get("run", ""))
+        run = self._cache.open(request.query_params.get("run", ""))
         with contextlib.nullcontext() if name in ("header", "profile") else run.lock:
             return VIEWS[name](run, request.query_params)
 
     def capture(self, request: Request) -> Any:
         query = request.query_params
-        history = self._library.open(query.get("run", "")).history.refreshed()
+        history = self._cache.open(query.get("run", "")).history.refreshed()
         if "seconds" in query:
             asked = requesting.ask(
                 history, seconds=parsing.parse("seconds", parsing.amount, query["seconds"])
@@ -84,7 +85,7 @@ class Dashboard:
         }
 
     def open_in_xprof(self, request: Request) -> Any:
-        history = self._library.open(request.query_params.get("run", "")).history
+        history = self._cache.open(request.query_params.get("run", "")).history
         capture = trace_files.choose_capture(history, request.query_params.get("capture"))
         logdir, _ = trace_files.fetch(history, capture)
         if self._viewer is None or self._viewer[0] != logdir:

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from tpuobs.analysis import curves, overview, trace_files, trace_summary
-from tpuobs.analysis.captures import captures
-from tpuobs.analysis.comparison import flattened
-from tpuobs.analysis.heatmap import heatmap
-from tpuobs.analysis.history import History, Series, is_own, is_reading, merged
-from tpuobs.analysis.journals import Journal
-from tpuobs.analysis.logs import LogReader
+from tpuobs.diagnosis.comparison import flattened
+from tpuobs.diagnosis.heatmap import heatmap
 from tpuobs.model import catalogue as c
 from tpuobs.model import parsing
 from tpuobs.model.records import Column
-from tpuobs.ui.library import OpenRun
+from tpuobs.profiles import trace_files, trace_summary
+from tpuobs.reading import curves, overview
+from tpuobs.reading.captures import captures
+from tpuobs.reading.history import History, Series, is_own, is_reading, merged
+from tpuobs.reading.journals import Journal
+from tpuobs.reading.logs import LogReader
+from tpuobs.ui.run_cache import OpenRun
 
 Query = Mapping[str, str]
 

@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import tpuobs
 from tpuobs.journal import locks, progress
 from tpuobs.model import layout
 from tpuobs.model.records import Card
@@ -60,7 +59,7 @@ class SidecarSupervisor:
         import subprocess
 
         paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        home = Path(tpuobs.__file__).parent.parent
+        home = Path(layout.__file__).parents[2]  # the folder that holds this package
         paths += [] if home.name.endswith("-packages") else [str(home)]
         command = [sys.executable, "-P", "-m", "tpuobs.sidecar"]
         command += [str(self._settings.dir), self._card.run, str(self._settings.linger)]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tpuobs.instrument.jax_private import loaded_jax
-from tpuobs.model import catalogue, redact, spelling
+from tpuobs.model import catalogue, formatting, redact
 from tpuobs.model.settings import Settings
 from tpuobs.recording.emitter import Emitter
 from tpuobs.recording.errors import say
@@ -116,7 +116,7 @@ class Watchdog:
         }
         self._emitter.event("hang", details, "error")
         self._emitter.alert("hang", True)
-        say(f"no progress for {spelling.duration(seconds)}. See: tpuobs doctor {self._run}")
+        say(f"no progress for {formatting.duration(seconds)}. See: tpuobs doctor {self._run}")
 
 
 def _expects_progress(loop: LoopSnapshot) -> bool:

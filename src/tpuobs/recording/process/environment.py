@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import tpuobs
 from tpuobs.model import redact
+from tpuobs.model.version import __version__
 
 _PACKAGES = ("jax", "jaxlib", "libtpu", "libtpu_nightly", "orbax_checkpoint", "torch_xla")
 _FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAX_PLATFORMS", "TPU_ACCELERATOR_TYPE", "TPU_TOPOLOGY")
@@ -16,7 +16,7 @@ _FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAX_PLATFORMS", "TPU_ACCELERATOR_TYP
 
 def installed_versions() -> dict[str, str]:
     """From folder names, which is far quicker than importlib.metadata and imports nothing."""
-    versions = {"python": sys.version.split()[0], "tpuobs": tpuobs.__version__}
+    versions = {"python": sys.version.split()[0], "tpuobs": __version__}
     for entry in sys.path:
         for name in os.listdir(entry) if os.path.isdir(entry) else ():
             package, _, version = name.removesuffix(".dist-info").partition("-")

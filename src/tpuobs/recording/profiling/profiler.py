@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tpuobs.instrument import jax_private
-from tpuobs.model import catalogue, layout, limits, spelling
+from tpuobs.model import catalogue, formatting, layout, limits
 from tpuobs.model.settings import Settings
 from tpuobs.recording.emitter import Emitter
 from tpuobs.recording.errors import InternalErrors
@@ -186,7 +186,7 @@ class Profiler:
         if layout.bytes_used(settings.dir, layout.PROFILES) >= settings.max_profile_size:
             raise CaptureError(
                 f"the profiles in {settings.dir} have reached their "
-                f"{spelling.size(settings.max_profile_size)} cap. Remove old runs, set a store, "
+                f"{formatting.size(settings.max_profile_size)} cap. Remove old runs, set a store, "
                 "or raise TPUOBS_MAX_PROFILE_SIZE"
             )
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from tpuobs.model import redact
-from tpuobs.model.spelling import json_number
+from tpuobs.model.formatting import json_number
 from tpuobs.recording.values.arrays import are_ready, is_jax_array
 from tpuobs.recording.values.flatten import name_of
 

@@ -6,7 +6,7 @@ import contextlib
 import time
 
 from tpuobs.journal.writer import JournalWriter
-from tpuobs.model import layout, limits, spelling
+from tpuobs.model import formatting, layout, limits
 from tpuobs.model.settings import Settings
 from tpuobs.recording.errors import InternalErrors
 
@@ -37,7 +37,7 @@ class DiskGuard:
         excess = self._used_by_others + self._journal.growth - cap
         if excess >= 0 and (lost := self._journal.discard(notes=self._reserve_is_spent(excess))):
             message = (
-                f"the journals in {self._settings.dir} have reached their {spelling.size(cap)} "
+                f"the journals in {self._settings.dir} have reached their {formatting.size(cap)} "
                 "cap, so values are not being written. Remove old runs with `tpuobs rm RUN "
                 "--store FOLDER`, set a store, or raise TPUOBS_MAX_JOURNAL_SIZE."
             )

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from tpuobs.journal.writer import JournalWriter
 from tpuobs.model import records, stamps
+from tpuobs.model.formatting import json_number
 from tpuobs.model.settings import Settings
-from tpuobs.model.spelling import json_number
 from tpuobs.model.stamps import Stamp
 from tpuobs.recording import write_queue as items
 from tpuobs.recording.errors import InternalErrors

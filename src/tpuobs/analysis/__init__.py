@@ -1,1 +1,0 @@
-"""Reading runs back and making sense of them."""

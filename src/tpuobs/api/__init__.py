@@ -1,0 +1,1 @@
+"""The public reading API: `tpuobs.load`, `tpuobs.runs` and `tpuobs.table`."""

@@ -1,0 +1,1 @@
+"""Says where the time of a run went, and what is wrong with it."""

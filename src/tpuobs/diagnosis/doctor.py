@@ -1,0 +1,116 @@
+"""The doctor: the time ledger, and the findings ranked by what they cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tpuobs.diagnosis.findings import (
+    actors,
+    endings,
+    hangs,
+    hardware,
+    model_health,
+    pace,
+    pauses,
+    setup,
+)
+from tpuobs.diagnosis.findings.base import SEVERITIES, AttemptData, Finding
+from tpuobs.diagnosis.ledger import Ledger, ledger
+from tpuobs.reading.history import History
+
+_FAMILIES = (pace, pauses, hangs, endings, model_health, hardware, setup, actors)
+
+# For each symptom, the kinds that explain it when they come at the same steps.
+_CAUSES = {
+    "slowdown": ("throttling", "ici_link", "recompilation"),
+    "host_mismatch": ("wrong_backend",),
+    "idle_chip": ("wrong_backend",),
+    "input_bound": ("wrong_backend",),
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    id: str
+    status: str
+    goodput: float | None  # None until a step has been timed
+    comparable_goodput: float | None  # as ml-goodput-measurement defines it
+    seconds: dict[str, float]
+    chip_hours: dict[str, float] | None
+    findings: list[Finding]
+    notes: list[str]  # what could not be seen
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    if symptom.kind == "hang":
+        gone_first = cause.kind == "lost_host" and cause.rank in symptom.evidence["silent_ranks"]
+        return gone_first and not symptom.evidence["ended"]
+    if symptom.kind == "lost_host":  # somebody had to kill it, or the runtime did
+        is_unended_hang = cause.kind == "hang" and not cause.evidence["ended"]
+        return is_unended_hang or (
+            cause.kind == "runtime_error" and symptom.rank in (None, cause.rank)
+        )
+    if symptom.kind == "hbm_pressure":
+        return cause.evidence.get("failure") == "hbm_full"
+    return cause.kind in _CAUSES.get(symptom.kind, ()) and cause.overlaps(symptom)
+
+
+def _folded(findings: list[Finding]) -> list[Finding]:
+    standing = list(findings)
+    for symptom in findings:
+        cause = next((c for c in standing if c is not symptom and _explains(c, symptom)), None)
+        if cause:
+            standing = [finding for finding in standing if finding is not symptom]
+            cause.evidence.setdefault("symptoms", []).append(symptom.message)
+            if symptom.seconds_lost and cause.kind not in ("wrong_backend", "recompilation"):
+                cause.seconds_lost = (cause.seconds_lost or 0.0) + symptom.seconds_lost
+    return standing
+
+
+def _notes(history: History, time: Ledger) -> list[str]:
+    ranks = time.attempts[-1].aligned.ranks
+    card, notes = ranks[0].journal.card, []
+    if card.timing and all(timing.data_wait is None for timing in ranks):
+        unseen = card.timing == "host" and not card.marks_steps
+        what = (
+            "Input wait cannot be seen" if unseen else "Input wait is not told from other host work"
+        )
+        notes.append(f"{what}. To see it, write: for batch in run.batches(loader):")
+    if card.timing == "host":
+        notes.append("No device work was seen, so steps were timed by the host's clock.")
+    if card.evidence == "arrays":
+        notes.append(
+            "JAX's programs were not seen, so steps were timed by their logged arrays. "
+            "Device work that logs nothing counts as part of the next step that does."
+        )
+    present = len({member.rank for member in history.attempts[-1].members})
+    if present < (card.world_size or 0):
+        where = f" The others may be in {card.store}." if card.store else ""
+        notes.append(f"Only {present} of {card.world_size} ranks are here.{where}")
+    return notes + history.problems
+
+
+def diagnose(history: History) -> Diagnosis:
+    history.journals()  # fetched together
+    time, findings = ledger(history), []
+    for attempt in time.attempts:
+        data = AttemptData(history, attempt)
+        for finding in _folded([found for family in _FAMILIES for found in family.find(data)]):
+            finding.attempt = data.attempt.number
+            findings.append(finding)
+
+    def cost(finding: Finding) -> tuple[bool, float, int]:
+        """What has stopped the run comes first, since its cost is still growing."""
+        severity = SEVERITIES.index(finding.severity)
+        return finding.severity == "critical", finding.seconds_lost or 0.0, severity
+
+    return Diagnosis(
+        id=history.summary.id,
+        status=history.summary.status,
+        goodput=time.goodput,
+        comparable_goodput=time.comparable_goodput,
+        seconds=time.seconds,
+        chip_hours=time.chip_hours,
+        findings=sorted(findings, key=cost, reverse=True),
+        notes=_notes(history, time),
+    )

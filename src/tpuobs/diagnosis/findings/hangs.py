@@ -1,0 +1,174 @@
+"""Hangs: where each host was, and which is the odd one out."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tpuobs.diagnosis.findings.base import AttemptData, Finding, who
+from tpuobs.model import formatting
+from tpuobs.model.records import Card
+from tpuobs.reading.journals import Journal
+
+_LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|^<frozen")
+_FROZEN = "frozen, or holding the GIL"
+
+
+@dataclass
+class Stuck:
+    """One rank, in one hang."""
+
+    card: Card
+    completed: int
+    seconds: float
+    ended: bool
+    dispatched: int | None = None
+    phase: str | None = None
+    stack: list[str] = field(default_factory=list)
+    frozen: bool = False
+
+    @property
+    def place(self) -> str:
+        if self.frozen:
+            return _FROZEN
+        own = [line for line in self.stack if not _LIBRARY.search(line)] or self.stack or ["?"]
+        return own[-1].partition(": ")[0] + (f", in phase {self.phase}" if self.phase else "")
+
+    @property
+    def waits_in_jax(self) -> bool:
+        return any("/jax/" in line for line in self.stack[-1:])
+
+
+def _reported_by(journal: Journal) -> Iterator[Stuck]:
+    card, notes = journal.card, [*journal.events("hang", "hang_ended"), None]
+    for note, after in itertools.pairwise(notes):
+        if note and note["name"] == "hang" and (after or card.status != "finished"):
+            fields, threads = note["fields"], note["fields"].get("threads") or [{}]
+            seconds = (
+                after["fields"]["seconds"]
+                if after
+                else card.seen - note["time"] + fields["seconds"]
+            )
+            completed = -1 if fields["completed"] is None else fields["completed"]
+            details = (
+                fields["dispatched"],
+                fields["phase"],
+                threads[0].get("stack", []),
+                fields["frozen"],
+            )
+            yield Stuck(card, completed, seconds, after is not None, *details)
+
+
+def _frozen_for_good(data: AttemptData) -> Iterator[Stuck]:
+    """A process that thaws reports the freeze itself."""
+    for note in (note for journal in data.sidecars for note in journal.events("frozen")):
+        for card in data.attempt.members:
+            if (card.rank, card.seen) == (note["fields"]["rank"], note["fields"]["seen"]):
+                completed = -1 if card.last_step is None else card.last_step
+                yield Stuck(card, completed, note["fields"]["seconds"], False, frozen=True)
+
+
+def _episodes(data: AttemptData) -> list[list[Stuck]]:
+    """Ranks stop within a step or two of each other, which is all that ties them together."""
+    reports = [stuck for journal in data.trainers for stuck in _reported_by(journal)]
+    episodes: list[dict[str, Stuck]] = []
+    previous = -np.inf
+    for stuck in sorted([*reports, *_frozen_for_good(data)], key=lambda stuck: stuck.completed):
+        if stuck.completed - previous > 8 * stuck.card.stride:
+            episodes.append({})
+        episodes[-1].setdefault(stuck.card.writer, stuck)
+        previous = stuck.completed
+    return [list(episode.values()) for episode in episodes]
+
+
+def _odd_one_out(stuck: list[Stuck], silent: list[Card]) -> Card | None:
+    if len(stuck) + len(silent) == 1:
+        return stuck[0].card
+    places = defaultdict(list)
+    for one in stuck:
+        places[one.place].append(one.card)
+    steps = [one.dispatched for one in stuck if one.dispatched is not None]
+    for suspects in (
+        [one.card for one in stuck if one.frozen],
+        # Its heartbeat stopped while the others' watchdogs were still waiting.
+        [
+            card
+            for card in silent
+            if card.seen - (card.progressed or card.opened) < 0.5 * stuck[0].seconds
+        ],
+        [cards[0] for cards in places.values() if len(cards) == 1] if len(places) == 2 else [],
+        [
+            one.card
+            for one in stuck
+            if one.dispatched == min(steps, default=0) < max(steps, default=0)
+        ],
+        [one.card for one in stuck if not one.waits_in_jax] if len(stuck) > 1 else [],
+    ):
+        if len(suspects) == 1:
+            return suspects[0]
+    return None
+
+
+def _groups(stuck: list[Stuck]) -> list[dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    for one in sorted(stuck, key=lambda one: one.card.rank):
+        blank = {"where": one.place, "ranks": [], "dispatched": one.dispatched, "stack": one.stack}
+        groups.setdefault(one.place, blank)["ranks"].append(one.card.rank)
+    return sorted(groups.values(), key=lambda group: len(group["ranks"]))
+
+
+def _is_excused(data: AttemptData, stuck: list[Stuck], silent: list[Card], step: int) -> bool:
+    """Whether these ranks only waited for one that was compiling, saving or evaluating."""
+    if not all(one.ended for one in stuck):
+        return any(card.phase not in (None, "data") and not card.closed for card in silent)
+    reference = data.ledger.aligned.reference
+    near = np.abs(reference.step - step) <= 8 * stuck[0].card.stride + reference.steps
+    return bool(near.any()) and not data.ledger.row("stalled")[near].any()
+
+
+def find(data: AttemptData) -> Iterator[Finding]:
+    for stuck in _episodes(data):
+        reporters = {one.card.writer for one in stuck}
+        silent = [card for card in data.attempt.members if card.writer not in reporters]
+        step, ended = min(one.completed for one in stuck), all(one.ended for one in stuck)
+        if _is_excused(data, stuck, silent, step):
+            continue
+        odd, seconds = _odd_one_out(stuck, silent), max(one.seconds for one in stuck)
+        when = f"after step {step}" if step >= 0 else "before its first step"
+        message = f"The run made no progress for {formatting.duration(seconds)} {when}"
+        message += ", then went on." if ended else "."
+        if odd:
+            place = next((one.place for one in stuck if one.card is odd), _FROZEN)
+            message += f" It was held by {who(odd)}: {place}."
+        else:
+            message += " No host stands out."
+        cores = {
+            j.card.host: n["fields"]["cores"]
+            for j in data.sidecars
+            for n in j.events("core_states")
+        }
+        yield Finding(
+            "hang",
+            "warning" if ended else data.severity_of_an_ending,
+            message,
+            "Read that host's stack, and `tpuobs logs`. Nothing has been killed."
+            if odd
+            else (
+                "All hosts wait alike, as on a faulty link or a mismatched collective. "
+                "Read `tpuobs logs`."
+            ),
+            {
+                "ended": ended,
+                "groups": _groups(stuck),
+                "silent_ranks": [card.rank for card in silent],
+            }
+            | ({"cores": dict([*cores.items()][:8])} if cores else {}),
+            step=step + 1,
+            seconds_lost=seconds,
+        ).on(odd)

@@ -1,0 +1,184 @@
+"""Steps that take longer than they need: a straggler, slow input, or a slowdown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpuobs.diagnosis.findings.base import AttemptData, Finding, stretches, who
+from tpuobs.diagnosis.ranks import Timing
+from tpuobs.model import catalogue, formatting, thresholds
+from tpuobs.model.records import Column
+from tpuobs.reading.history import merged
+from tpuobs.reading.journals import Floats
+
+# As shares of a step: a healthy rank's gap exceeds its peers' by 1.5% at most.
+_STRAGGLER = 0.04
+_UNMARKED_GAP = 0.2
+_SLOWDOWN = 1.25
+# Below a millisecond a step, a gap is Python's own overhead.
+_LEAST_GAP = 0.001
+_ROWS_PER_BLOCK = 10
+_LOADER_ADVICE = "Prefetch on a background thread, add loader workers, or move the data nearer."
+
+
+class Blocks:
+    """Medians over blocks of rows, so that one slow step, eval or save sets nothing off."""
+
+    def __init__(self, data: AttemptData) -> None:
+        self.aligned = aligned = data.ledger.aligned
+        reference = aligned.reference
+        usable = np.flatnonzero((reference.steps > 0) & ~data.is_captured(reference.step))[1:]
+        size = min(_ROWS_PER_BLOCK, max(3, len(usable) // 4))
+        self.rows = usable[: len(usable) - len(usable) % size].reshape(-1, size)
+        self.steps = reference.steps[self.rows]
+        stepping = sum(
+            map(data.ledger.row, ("productive", "data", "other")), np.zeros(len(reference.step))
+        )
+        self.step_time = self.a_step(stepping)
+
+    def a_step(self, amounts: Floats) -> Floats:
+        return np.asarray(np.median(amounts[self.rows] / self.steps, axis=1))
+
+    def by_rank(self, name: str) -> Floats:
+        def one(timing: Timing) -> Floats:
+            amounts = timing.data_wait if name == "data_wait" else timing.phases.get(name)
+            return (
+                np.zeros(len(self.rows))
+                if amounts is None
+                else self.a_step(self.aligned.on_reference_rows(timing, amounts))
+            )
+
+        return np.stack([one(timing) for timing in self.aligned.ranks])
+
+    def worth_noting(self, share: float) -> Floats:
+        """The gap that is that share of a step. A block that was all named phases has none."""
+        return np.where(self.step_time > 0, np.maximum(share * self.step_time, _LEAST_GAP), np.inf)
+
+    def episodes(self, flags: NDArray[np.bool_], least: int = 2) -> Iterator[slice]:
+        return stretches(flags, least, bridge=1)
+
+    def describe(self, finding: Finding, blocks: slice, lost_a_step: Floats) -> Finding:
+        step = self.aligned.reference.step[self.rows[blocks]]
+        finding.step, finding.last_step = (
+            int(step[0, 0] - self.steps[blocks][0, 0] + 1),
+            int(step[-1, -1]),
+        )
+        finding.seconds_lost = float(
+            np.sum(np.maximum(lost_a_step[blocks], 0) * self.steps[blocks].sum(axis=1))
+        )
+        finding.evidence["step_time"] = float(np.median(self.step_time[blocks]))
+        return finding
+
+
+def _over_peers(values: Floats) -> Floats:
+    """Against the lower median, which for two ranks is the other one."""
+    return np.asarray(values - np.sort(values, axis=0)[(len(values) - 1) // 2])
+
+
+def find(data: AttemptData) -> Iterator[Finding]:
+    blocks = Blocks(data)
+    if len(blocks.rows) < 2:
+        return
+    loading, other, wait = map(blocks.by_rank, ("data", "other", "data_wait"))
+    least = blocks.worth_noting(_STRAGGLER)
+    gap_excess = _over_peers(loading + other)
+    # Where every loader is slow, one rank's gap can still stand out. Its wait then does not.
+    by_loader = (_over_peers(loading) > least) & (_over_peers(wait) > 0.5 * gap_excess)
+    straggles = (gap_excess > least) & (by_loader | (_over_peers(other) > least))
+    explained = np.zeros(len(blocks.rows), dtype=bool)
+    for index in np.flatnonzero(straggles.any(axis=1)):
+        for episode in blocks.episodes(straggles[index]):
+            explained[episode] = True
+            waits = (wait[index], wait[index] - _over_peers(wait)[index])
+            loader = waits if by_loader[index, episode].mean() >= 0.5 else None
+            yield _straggler(blocks, episode, int(index), gap_excess[index], loader)
+
+    is_marked = any(timing.data_wait is not None for timing in blocks.aligned.ranks)
+    gaps = loading if is_marked else other
+    # What a straggler costs is its own finding. What all ranks lose besides is this one.
+    starved = np.where(explained, (gaps - _over_peers(gaps))[0], gaps.max(axis=0))
+    share = thresholds.INPUT_BOUND if is_marked else _UNMARKED_GAP
+    for episode in blocks.episodes(starved > blocks.worth_noting(share)):
+        explained[episode] = True
+        yield _input_bound(blocks, episode, starved, is_marked)
+    yield from _slowdowns(data, blocks, explained)
+
+
+def _straggler(
+    blocks: Blocks, episode: slice, index: int, excess: Floats, loader: tuple[Floats, Floats] | None
+) -> Finding:
+    card, gap = blocks.aligned.ranks[index].journal.card, float(np.median(excess[episode]))
+    share = gap / float(np.median(blocks.step_time[episode]))
+    message = (
+        f"Every step waits {formatting.duration(gap)} ({share:.0%} of the step) for {who(card)}"
+    )
+    evidence = {"gap_over_peers": gap}
+    if loader:
+        own, peers = (float(np.median(wait[episode])) for wait in loader)
+        evidence |= {"data_wait": own, "peers_data_wait": peers}
+        message += (
+            f", whose loader takes {formatting.duration(own)} against {formatting.duration(peers)}."
+        )
+        advice = "Look at that host's data shard, CPU, disk and network. " + _LOADER_ADVICE
+    else:
+        message += ", whose host dispatches late."
+        advice = (
+            "Mark the loader with run.batches(), and the rest with run.phase(), "
+            "to see what takes the time."
+        )
+    return blocks.describe(
+        Finding("straggler", "warning", message, advice, evidence).on(card), episode, excess
+    )
+
+
+def _input_bound(blocks: Blocks, episode: slice, starved: Floats, is_marked: bool) -> Finding:
+    idle = float(np.median(starved[episode]))
+    share = idle / float(np.median(blocks.step_time[episode]))
+    cause = "input" if is_marked else "the host"
+    message = (
+        f"The device waits for {cause} for {formatting.duration(idle)} a step, {share:.0%} of it."
+    )
+    advice = (
+        _LOADER_ADVICE
+        if is_marked
+        else "Wrap the loader in run.batches(loader) to see if it is the cause."
+    )
+    finding = Finding(
+        "input_bound", "warning", message, advice, {"idle_a_step": idle, "share": share}
+    )
+    only = blocks.aligned.ranks[0].journal.card if len(blocks.aligned.ranks) == 1 else None
+    return blocks.describe(finding.on(only), episode, starved)
+
+
+def _slowdowns(
+    data: AttemptData, blocks: Blocks, explained: NDArray[np.bool_]
+) -> Iterator[Finding]:
+    times = blocks.step_time
+    # The best pace that the run has held for three blocks, up to each block.
+    held = np.maximum(np.maximum(times[:-2], times[1:-1]), times[2:])
+    best = np.concatenate([np.full(3, np.inf), np.minimum.accumulate(held)])[: len(times)]
+    beside = np.convolve(explained, [1, 1, 1], "same")[: len(times)] > 0
+    slower = (times > _SLOWDOWN * best) & (times - best > 2 * _LEAST_GAP) & ~beside
+    for episode in blocks.episodes(slower, least=3):
+        now, before = float(np.median(times[episode])), float(best[episode.start])
+        message = f"Steps went from {formatting.duration(before)} to {formatting.duration(now)}."
+        advice = (
+            "Capture a profile with `tpuobs profile capture`, and compare it with an earlier one."
+        )
+        finding = Finding("slowdown", "warning", message, advice, {"step_time_before": before})
+        blocks.describe(finding, episode, times - best)
+        if not _did_more_work(data, finding):
+            yield finding
+
+
+def _did_more_work(data: AttemptData, finding: Finding) -> bool:
+    """Longer steps at the same tokens a second are a batch size that has grown."""
+    rate = merged(data.trainers[:1], Column(catalogue.TOKEN_RATE))
+    before = rate.values[rate.steps < (finding.step or 0)]
+    during = rate.values[
+        (rate.steps >= (finding.step or 0)) & (rate.steps <= (finding.last_step or 0))
+    ]
+    return bool(len(before) and len(during) and np.median(during) > 0.9 * np.median(before))

@@ -1,0 +1,1 @@
+"""Reads stored runs: their attempts, series, events and captures."""

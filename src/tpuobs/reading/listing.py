@@ -1,0 +1,134 @@
+"""Lists and finds runs, from their writers' cards alone."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from tpuobs.model import catalogue, layout, pace
+from tpuobs.model.errors import RunNotFoundError, SettingError
+from tpuobs.model.records import Card
+from tpuobs.reading.attempts import Attempt, group_attempts, split_runs
+from tpuobs.store import open_store
+from tpuobs.store.base import Store
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """One row of `tpuobs runs`. `last_step` is -1 until a step has completed."""
+
+    id: str
+    name: str
+    group: str | None
+    status: str
+    attempts: int
+    ranks: int
+    last_step: int
+    hosts: int
+    accelerator: str | None
+    started: float
+    updated: float
+    loss: float | str | None
+    step_time: float | None
+    mfu: float | None
+    tokens_per_second: float | None
+    loss_name: str | None
+    _attempts: list[Attempt] = field(repr=False, compare=False)
+
+    @property
+    def _folder(self) -> str:
+        return self._attempts[0].trainers[0].run
+
+    @property
+    def _id_given(self) -> bool:
+        return self._attempts[0].trainers[0].id_given
+
+    def _as_json(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if not f.name.startswith("_")}
+
+
+def _summarise(run_id: str, attempts: list[Attempt]) -> RunSummary:
+    latest = attempts[-1]
+    members = latest.members
+    newest_first = [card for attempt in attempts[::-1] for card in attempt.members]
+    stepped = next((a.last_step for a in attempts[::-1] if a.last_step is not None), -1)
+
+    with_loss = next((card for card in newest_first if "loss" in card.latest), None)
+    figures = pace.figures(attempt.pacemaker.totals for attempt in attempts)
+
+    def headline(name: str) -> Any:
+        """A card in format 1.0 has no totals, only its latest values."""
+        old = (card for card in newest_first if name in card.latest and not card.timing_rules)
+        return figures.get(name, next((card.latest[name] for card in old), None))
+
+    return RunSummary(
+        id=run_id,
+        name=members[0].name,
+        group=members[0].group,
+        status=latest.status,
+        attempts=len(attempts),
+        ranks=len({card.rank for card in members}),
+        last_step=stepped,
+        hosts=len({card.host for card in members}),
+        accelerator=next((card.accelerator for card in newest_first if card.accelerator), None),
+        started=attempts[0].started,
+        updated=latest.ended,
+        loss=with_loss.latest["loss"] if with_loss else None,
+        loss_name=with_loss.loss if with_loss else None,
+        tokens_per_second=headline(catalogue.TOKEN_RATE),
+        step_time=headline(catalogue.STEP_TIME),
+        mfu=headline(catalogue.MFU),
+        _attempts=attempts,
+    )
+
+
+def summarise(cards: list[Card]) -> list[RunSummary]:
+    """Newest first."""
+    by_folder: dict[str, list[Card]] = defaultdict(list)
+    for card in cards:
+        by_folder[card.run].append(card)
+    found = [
+        _summarise(folder if number == 1 else f"{folder}~{number}", attempts)
+        for folder, own in by_folder.items()
+        for number, attempts in enumerate(split_runs(group_attempts(own)), 1)
+    ]
+    return sorted(found, key=lambda run: -min(c.opened for c in run._attempts[-1].trainers))
+
+
+def runs(store: str | os.PathLike[str] | None = None) -> list[RunSummary]:
+    """The runs in a folder or `gs://` store, newest first."""
+    return summarise(open_store(store).cards())
+
+
+def find_run(
+    store: Store, wanted: str, names: Literal["newest", "unique", "never"] = "newest"
+) -> RunSummary:
+    """`wanted` is an id, a name or `latest`. `names` says which run a name stands for."""
+    wanted = wanted.strip()
+    folder, _, number = wanted.partition("~")
+    try:
+        in_folder = summarise(store.cards(layout.check_run_id(folder)))
+    except SettingError:
+        in_folder = []
+    # `name~1` is the first run, for where its id is also the name of later ones.
+    match = next((r for r in in_folder if r.id == (folder if number == "1" else wanted)), None)
+    if match and (names == "never" or match.name != wanted or match._id_given):
+        return match
+    everything = summarise(store.cards())
+    named = [run for run in everything if wanted in (run.name, "latest") and names != "never"]
+    if names == "unique" and wanted != "latest" and len(named) > 1:
+        ids = ", ".join(f"{run.id}~1" if run.id == wanted else run.id for run in named[:5])
+        raise SettingError(f"{len(named)} runs are named {wanted!r}. Give an id, such as {ids}.")
+    if named:
+        return named[0]
+    if not everything:
+        raise RunNotFoundError(
+            f"There are no runs in {store.location}. If they are elsewhere, name the store."
+        )
+    known = [text for run in everything for text in (run.id, run.name)]
+    close = difflib.get_close_matches(wanted, known, 1)
+    hint = f"Did you mean {close[0]!r}?" if close else "`tpuobs runs` lists them."
+    raise RunNotFoundError(f"There is no run {wanted!r} in {store.location}. {hint}")

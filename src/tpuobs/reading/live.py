@@ -1,0 +1,87 @@
+"""The present state of chips and runs, as `tpuobs top` shows it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from tpuobs.model import catalogue as c
+from tpuobs.model.catalogue import Sample
+from tpuobs.model.records import Card
+from tpuobs.reading.attempts import status_of
+from tpuobs.reading.history import History
+
+# A reading older than this, counted back from the host's last, is no longer the present.
+_FRESH_SECONDS = 150.0
+
+_CHIP_FIELDS = {
+    c.DUTY_CYCLE: "duty_cycle",
+    c.TENSORCORE: "tensorcore_utilization",
+    c.THROTTLE: "throttle",
+    c.HBM_USED: "hbm_used_bytes",
+    c.HBM_TOTAL: "hbm_total_bytes",
+}
+_LATENCIES = {summary: name for name, (_, summary, _) in c.DISTRIBUTIONS.items()}
+
+
+def host_state(host: str, samples: Iterable[Sample]) -> dict[str, Any]:
+    """A field with no reading is None."""
+    blank = dict.fromkeys(("generation", "pid", "process", *_CHIP_FIELDS.values()))
+    chips: dict[int, dict[str, Any]] = defaultdict(blank.copy)
+    links: dict[str, float] = {}
+    latencies: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for metric, labels, value, _ in samples:
+        if metric in _CHIP_FIELDS:  # the devices of one chip add up
+            chip, field = chips[int(labels[0])], _CHIP_FIELDS[metric]
+            chip[field] = (chip[field] or 0) + value
+        elif metric == c.CHIP_INFO:
+            chips[int(labels[0])]["generation"] = labels[1]
+        elif metric == c.CHIP_OWNER:
+            chips[int(labels[0])] |= {"pid": int(labels[1]), "process": labels[2]}
+        elif metric == c.ICI_LINK:
+            links[labels[0]] = value
+        elif metric in _LATENCIES and metric.unit == "s":
+            latencies[_LATENCIES[metric], "".join(labels[:-1])][labels[-1]] = value
+    return {
+        "host": host,
+        "chips": [{"chip": index} | chips[index] for index in sorted(chips)],
+        "links": links,
+        "latencies": [
+            {"name": n, "kind": k, "seconds": s} for (n, k), s in sorted(latencies.items())
+        ],
+    }
+
+
+def process_state(card: Card) -> dict[str, Any]:
+    return {
+        "id": card.run,
+        "rank": card.rank,
+        "host": card.host,
+        "status": status_of(card),
+        "step": card.last_step,
+        "phase": card.phase,
+        "step_time": card.latest.get(c.STEP_TIME),
+        "mfu": card.latest.get(c.MFU),
+        "loss": card.latest.get("loss"),
+        "loss_name": card.loss,
+        "alerts": card.alerts,
+    }
+
+
+def stored_hosts(history: History) -> list[dict[str, Any]]:
+    """Each host of the latest attempt, from the last readings in its journal."""
+    newest = {
+        j.card.host: j for j in history.journals(attempt=len(history.attempts), role="sidecar")
+    }
+    states = []
+    for host, journal in sorted(newest.items(), key=lambda item: item[1].card.rank):
+        samples = []
+        for column in journal.blocks:
+            _, read_at, value = journal.last_row(column)
+            metric = c.BY_JOURNAL_NAME.get(column.name)
+            if metric and read_at > journal.card.seen - _FRESH_SECONDS:
+                labels = tuple(dict(column.labels).get(name, "") for name in metric.labels)
+                samples.append(Sample(metric, labels, value))
+        states.append(host_state(host, samples) | {"time": journal.card.seen})
+    return states

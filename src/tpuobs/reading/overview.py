@@ -1,0 +1,122 @@
+"""One run at a glance: who ran it, its latest values and its pace."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tpuobs.model import catalogue
+from tpuobs.model import pace as paces
+from tpuobs.model.records import Column
+from tpuobs.reading.attempts import status_of
+from tpuobs.reading.captures import captures
+from tpuobs.reading.history import History, is_own, merged, whole_steps
+from tpuobs.reading.journals import Journal
+
+_PROCESS = ("rank", "host", "pid", "slice", "worker", "chip", "last_step", "timing")
+
+
+def user_columns(history: History) -> dict[Column, int]:
+    """Each series that the user logged, and the lowest rank that has it."""
+    found: dict[Column, int] = {}
+    for journal in sorted(history.journals(role="trainer"), key=lambda j: j.card.rank):
+        for column in journal.blocks:
+            if not is_own(column.name):
+                found.setdefault(column, journal.card.rank)
+    return found
+
+
+def pace(history: History) -> dict[str, float]:
+    """Step time, throughput and MFU, as totals over all the run's timed steps."""
+    return paces.figures(map(_totals, _pacemakers(history)))
+
+
+def median_pace(history: History) -> dict[str, float]:
+    journals = _pacemakers(history)
+    series = {name: merged(journals, Column(name)) for name in paces.FIGURES}
+    return {name: float(np.median(one.values)) for name, one in series.items() if len(one)}
+
+
+def _pacemakers(history: History) -> list[Journal]:
+    return [history.journal_of(attempt.pacemaker) for attempt in history.attempts]
+
+
+def _totals(journal: Journal) -> paces.Totals:
+    if journal.card.timing_rules:
+        return journal.card.totals
+    # Format 1.0 has only the rows. Those of one window share its time.
+    _, times, steps = journal.column(Column(catalogue.STEPS))
+    _, timed_at, step_times = journal.column(Column(catalogue.STEP_TIME))
+    totals: paces.Totals = {}
+    for name in paces.FIGURES:
+        _, at, values = journal.column(Column(name))
+        if len(at) and len(times) and len(timed_at):
+            own_steps = np.interp(at, times, steps)
+            weights = paces.weight(name, own_steps, own_steps * np.interp(at, timed_at, step_times))
+            totals[name] = [float(values @ weights), float(weights.sum())]
+    return totals
+
+
+def attempts(history: History) -> list[dict[str, Any]]:
+    return [
+        {
+            "attempt": attempt.number,
+            "status": attempt.status,
+            "started": attempt.started,
+            "ended": attempt.ended,
+            "first_step": attempt.first_step,
+            "last_step": attempt.last_step,
+            "processes": [
+                {name: getattr(card, name) for name in _PROCESS} | {"status": status_of(card)}
+                for card in attempt.members
+            ],
+        }
+        for attempt in history.attempts
+    ]
+
+
+def overview(history: History) -> dict[str, Any]:
+    metrics = []
+    for column, rank in user_columns(history).items():
+        journals = [j for j in history.journals(rank=rank, role="trainer") if column in j.blocks]
+        series = merged(journals, column)
+        # After a rollback, the highest step is one that was abandoned.
+        step, _, last = journals[-1].last_row(column)
+        metrics.append(
+            {"name": column.name, "labels": dict(column.labels), "rank": rank, "count": len(series)}
+            | {"first": series.values[0], "last": last, "step": int(whole_steps(np.array(step)))}
+        )
+    dropped: Counter[str] = Counter()
+    for journal in history.journals():
+        dropped.update(journal.card.dropped)
+    readings = (c.name for journal in history.journals(role="sidecar") for c in journal.blocks)
+    latest = len(history.attempts)
+    failures = [e for e in history.events if e["name"] == "exception" and e["source"] != "user"]
+    figures, pacemakers = pace(history), _pacemakers(history)
+    untimed = sum((Counter(journal.card.untimed) for journal in pacemakers), Counter[str]())
+    timed = next((j.card for j in pacemakers[::-1] if j.card.timing), pacemakers[-1].card)
+    return history.summary._as_json() | {
+        "step_time": figures.get(catalogue.STEP_TIME),
+        "tokens_per_second": figures.get(catalogue.TOKEN_RATE),
+        "mfu": figures.get(catalogue.MFU),
+        "store": history.store.location,
+        "timing": timed.timing,
+        "evidence": timed.evidence,
+        "step_source": timed.step_source,
+        "untimed": dict(untimed),
+        "history": attempts(history),
+        "metrics": metrics,
+        "performance": figures,
+        "median_performance": median_pace(history),
+        "has_chip_readings": any(name.startswith("tpu/") for name in readings),
+        "profiles": [asdict(capture) for capture in captures(history)],
+        "error": next((e for e in failures if e["attempt"] == latest), None),
+        "events": dict(Counter(event["name"] for event in history.events)),
+        "dropped": dict(dropped),
+        "problems": history.problems,
+        "config": history.latest("config"),
+        "environment": history.latest("environment"),
+    }
