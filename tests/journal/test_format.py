@@ -183,5 +183,7 @@ def test_a_note_or_card_of_the_wrong_shape_is_damage():
     decoded = Segment.decode(b"".join(map(segment.encode_note, [compiled, *wrong])))
     assert (decoded.notes, decoded.damaged_bytes > 0) == ([compiled], True)
     assert cards.decode_card(cards.encode_card(Card("ab12", "run")))
-    for field in ({"writer": "../x"}, {"rank": None}, {"seen": 1e300}, {"dropped": {"a": "b"}}):
+    fields = [{"writer": "../x"}, {"rank": None}, {"seen": 1e300}, {"dropped": {"a": "b"}}]
+    fields += [{"export": [1]}, {"totals": {"a": [1]}}, {"totals": {"a": [1, "b"]}}, {"chips": "1"}]
+    for field in fields:
         assert not cards.decode_card(cards.encode_card(Card(**{"writer": "a", "run": "r"} | field)))

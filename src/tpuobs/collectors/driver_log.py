@@ -94,7 +94,7 @@ class DriverLog:
         self._levels[record.level] += 1
         if "://" in record.message or "=" in record.message:  # flags are logged at start-up
             record.message = redact.mask_text(record.message)
-        poll.notes.append({"kind": "log", **vars(record)})
+        poll.notes.append(records.log_note(**vars(record)))
         if record.level == "info":
             return
         details: dict[str, object] = {"message": record.message[:4096], "source": record.source}

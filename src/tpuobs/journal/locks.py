@@ -35,6 +35,12 @@ def _identity(file: Path | int) -> tuple[int, int] | None:
 
 
 class Lock:
+    """One lock file, held from `acquire` until `release` or the end of the process.
+
+    Any thread may use it. At most one Lock in a process holds a given file, and a forked child
+    holds none.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None

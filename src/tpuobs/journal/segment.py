@@ -92,7 +92,11 @@ def encode_stamps(lines: bytes) -> bytes:
 
 @dataclass
 class Segment:
-    """What has been decoded so far. `feed` takes a file's bytes, at once or as they come."""
+    """What has been decoded of one file. `feed` takes its bytes, at once or as they come.
+
+    One thread feeds it. Tables and notes only grow, and keep the order in which they were
+    written, so a count of them is a position. Damage is counted and never raised.
+    """
 
     number: int | None = None
     tables: dict[int, Table] = field(default_factory=dict)
@@ -157,7 +161,7 @@ class Segment:
 
     def _add_note(self, encoded: bytes) -> None:
         note = json.loads(encoded)
-        if not (isinstance(note, dict) and shapes.is_sound_note(note)):
+        if not shapes.is_sound_note(note):
             raise ValueError("not a note")
         self.notes.append(note)
 

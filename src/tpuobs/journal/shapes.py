@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable, Mapping
+from types import UnionType
+from typing import Any, TypeGuard, get_args, get_origin, get_type_hints
 
 from tpuobs.model.records import Card, Note
 
@@ -35,19 +38,19 @@ _CAPTURE |= {"first_step": _STEP, "last_step": _STEP, "request": _TEXT_OR_NONE}
 _ENVIRONMENT: Shape = {"versions": dict, "flags": dict, "devices": dict, "command": list}
 _ENVIRONMENT |= {"git_commit": _TEXT_OR_NONE}
 
-_TYPES = {"str": str, "int": int, "float": _NUMBER, "bool": bool, "None": _NONE}
-_TYPES |= {"dict": dict, "list": list}
-_CARD: Shape = {
-    name: tuple(_TYPES[part.partition("[")[0]] for part in annotation.split(" | "))
-    for name, annotation in Card.__annotations__.items()
-}
+_LATEST_TIME = 1e11  # Unix seconds; much later ones overflow when they are shown as dates
+_LARGEST_INTEGER = 2**63
+
+Check = Callable[[Any], bool]
 
 
-def _fits(values: dict[str, Any], shape: Shape) -> bool:
+def _fits(values: Mapping[str, object], shape: Shape) -> bool:
     return all(key in values and isinstance(values[key], kinds) for key, kinds in shape.items())
 
 
-def is_sound_note(note: Note) -> bool:
+def is_sound_note(note: Any) -> TypeGuard[Note]:
+    if not isinstance(note, dict):
+        return False
     if not (_fits(note, {"kind": str, "time": _NUMBER}) and _is_a_time(note["time"])):
         return False
     kind = note["kind"]
@@ -61,22 +64,37 @@ def is_sound_note(note: Note) -> bool:
 
 
 def _is_a_time(value: float) -> bool:
-    return abs(value) < 1e11 and math.isfinite(value)
+    return abs(value) < _LATEST_TIME and math.isfinite(value)
+
+
+def _check_for(hint: Any) -> Check:
+    """A test of whether a JSON value has that type."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is list:
+        is_item = _check_for(arguments[0])
+        return lambda value: isinstance(value, list) and all(map(is_item, value))
+    if origin is dict:
+        is_item = _check_for(arguments[1])
+        return lambda value: isinstance(value, dict) and all(map(is_item, value.values()))
+    if origin is UnionType:
+        options = [_check_for(argument) for argument in arguments]
+        return lambda value: any(is_option(value) for is_option in options)
+    # JSON has one kind of number, so a float may have been written as a whole one.
+    kinds: Any = {float: _NUMBER, Any: object}.get(hint, hint)
+    return lambda value: isinstance(value, kinds)
+
+
+@functools.cache
+def _card_checks() -> dict[str, Check]:
+    return {name: _check_for(hint) for name, hint in get_type_hints(Card).items()}
 
 
 def is_sound_card(card: Card) -> bool:
+    integers = (card.first_step, card.last_step, card.rank)
     return (
-        _fits(vars(card), _CARD)
+        all(check(getattr(card, name)) for name, check in _card_checks().items())
         and card.writer.isalnum()  # it becomes part of file names
         and all(map(_is_a_time, (card.started, card.opened, card.seen)))
-        and all(abs(step or 0) < 2**63 for step in (card.first_step, card.last_step, card.rank))
-        and all(isinstance(n, _NUMBER) for n in (*card.seconds.values(), *card.dropped.values()))
-        and all(isinstance(count, int) for count in card.untimed.values())
-        and all(map(_is_a_total, card.totals.values()))
-    )
-
-
-def _is_a_total(total: object) -> bool:
-    return (
-        isinstance(total, list) and len(total) == 2 and all(isinstance(n, _NUMBER) for n in total)
+        and all(abs(integer or 0) < _LARGEST_INTEGER for integer in integers)
+        and all(len(total) == 2 for total in card.totals.values())
     )

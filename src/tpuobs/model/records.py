@@ -5,10 +5,9 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 Labels = tuple[tuple[str, str], ...]
-Note = dict[str, Any]
 
 # A run's status is the first of these that any rank of its latest attempt has.
 STATUSES = ("running", "preempted", "failed", "lost", "interrupted", "finished")
@@ -54,6 +53,38 @@ class Table:
 
     def slice(self, start: int, stop: int) -> Table:
         return Table(self.columns, self.cells[start * self.width : stop * self.width])
+
+
+class Note(TypedDict):
+    """A record that is not a number. Its `kind` says which of the optional keys it has.
+
+    Readers check that in journal/shapes.py, so a note of a known kind has all of its keys.
+    """
+
+    kind: str
+    time: float
+
+    # An `event`. It also has a `source`, which is "tpuobs" or "user".
+    name: NotRequired[str]
+    step: NotRequired[int | Any]  # None before the first step
+    severity: NotRequired[str]
+    fields: NotRequired[dict[str, Any]]
+
+    # A `log` record of libtpu's. Its `source` is a file and a line.
+    level: NotRequired[str]
+    source: NotRequired[str]
+    message: NotRequired[str]
+
+    # A `config`, `environment` or `capture`. A config can be any JSON value.
+    values: NotRequired[Any]
+
+
+def values_note(kind: str, time: float, values: Any) -> Note:
+    return {"kind": kind, "time": time, "values": values}
+
+
+def log_note(time: float, level: str, source: str, message: str) -> Note:
+    return {"kind": "log", "time": time, "level": level, "source": source, "message": message}
 
 
 def event(

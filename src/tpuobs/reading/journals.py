@@ -27,7 +27,10 @@ _WORTH_KEEPING = 200_000  # rows
 
 
 class Block:
-    """Rows of one table. A sealed block's columns are put together only when they are asked for."""
+    """Rows of one table. A sealed block's columns are put together only when they are asked for.
+
+    It never changes, so any thread may read it.
+    """
 
     def __init__(self, cells: NDArray[Any]) -> None:
         self._cells = cells  # floats by column and row, or bytes by column, place and row
@@ -51,6 +54,8 @@ class Block:
 
 @dataclass
 class _Blocks(Segment):
+    """A segment that keeps sealed rows as byte planes. It never changes once it is decoded."""
+
     sealed_blocks: list[tuple[Columns, Block]] = field(default_factory=list)
 
     def _add_planes(self, table: Table, planes: bytes) -> None:
@@ -65,7 +70,11 @@ class _Blocks(Segment):
 
 @dataclass
 class Journal:
-    """All that one writer wrote."""
+    """All that could be read of one writer's journal, and in `problems` what could not.
+
+    One of the reader's threads builds it. After that its content never changes, so any thread
+    may read it. Notes and blocks are in the order in which they were written.
+    """
 
     card: Card
     attempt: int
@@ -114,7 +123,11 @@ class Journal:
 
 
 class JournalReader:
-    """Reads one run's journals. A second reading decodes only what has changed."""
+    """Reads one run's journals. A second reading decodes only what has changed.
+
+    One caller uses it at a time, and `read` spreads its work over threads of its own. Files are
+    listed once until `refresh`, and a sealed segment is decoded once for each version of it.
+    """
 
     def __init__(self, store: Store, run: str) -> None:
         self._store = store

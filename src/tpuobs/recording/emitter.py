@@ -35,7 +35,7 @@ class Emitter:
     def note(self, kind: str, content: Any, budget: int = limits.EVENT_BYTES) -> Any:
         """Returns the content as it will be stored."""
         values = to_jsonable(content, budget)
-        self._put({"kind": kind, "time": self._now(), "values": values})
+        self._put(records.values_note(kind, self._now(), values))
         return values
 
     def readings(self, readings: Mapping[records.Column, float]) -> None:
