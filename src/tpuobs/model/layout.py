@@ -25,6 +25,7 @@ CARD_SUFFIX = ".card"
 TRACE_SUFFIX = ".xplane.pb"
 
 _LONGEST_ID_BYTES = 200
+_READ_AND_WRITE = 0o666
 _SEALED = re.compile(r"(?P<writer>[0-9a-f]+)\.(?P<number>\d+)\.seg")
 
 
@@ -94,26 +95,44 @@ def check_run_id(run_id: str) -> str:
     return run_id
 
 
+def share(path: Path, descriptor: int | None = None) -> None:
+    """Opens a new file or folder to whoever may write in the folder that holds it.
+
+    A pod's containers may be different users. Everyone else gets only what the umask allows.
+    """
+    with contextlib.suppress(OSError):  # it may be another user's
+        parent = path.parent.stat()
+        # A sticky parent such as /tmp is open to everyone without being meant as shared.
+        if parent.st_mode & stat.S_ISVTX:
+            return
+        target = path if descriptor is None else descriptor
+        own = os.stat(target)
+        if parent.st_mode & stat.S_IWOTH:
+            granted = stat.S_IRWXG | stat.S_IRWXO
+        elif parent.st_mode & stat.S_IWGRP:
+            granted = stat.S_IRWXG
+            if own.st_gid != parent.st_gid:  # our own group is not the one that was trusted
+                os.chown(target, -1, parent.st_gid)
+        else:
+            return
+        if not stat.S_ISDIR(own.st_mode):
+            granted &= _READ_AND_WRITE
+        os.chmod(target, stat.S_IMODE(own.st_mode) | granted)
+
+
 def make_folder(path: Path) -> Path:
-    """Creates `path` as open as its parent, since a pod's containers may be different users."""
+    """Creates `path` and any missing parents, each shared as `share` says."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
-        parent_mode = path.parent.stat().st_mode
-        # A sticky parent such as /tmp is open to everyone without being meant as shared.
-        if parent_mode & 0o022 and not parent_mode & stat.S_ISVTX:
-            with contextlib.suppress(OSError):
-                path.chmod(stat.S_IMODE(parent_mode))
+        share(path)
     return path
 
 
 def open_shared(path: Path, flags: int) -> int:
     """Opens or creates a file that whoever may write in its folder may use."""
-    descriptor = os.open(path, flags | os.O_CREAT | os.O_CLOEXEC, 0o666)
-    with contextlib.suppress(OSError):  # the file may be another user's
-        folder_mode = path.parent.stat().st_mode
-        if folder_mode & 0o022:
-            os.fchmod(descriptor, folder_mode & 0o666)
+    descriptor = os.open(path, flags | os.O_CREAT | os.O_CLOEXEC, _READ_AND_WRITE)
+    share(path, descriptor)
     return descriptor
 
 
@@ -131,8 +150,12 @@ def replace_file(path: Path, content: bytes) -> None:
 
 def bytes_used(root: Path, area: str) -> int:
     """The size of one area, such as JOURNAL, over every run in a folder."""
+    try:
+        runs = os.listdir(root)
+    except FileNotFoundError:
+        return 0
     total = 0
-    for run in os.listdir(root):
+    for run in runs:
         for folder, _, names in os.walk(root / run / area):
             for name in names:
                 with contextlib.suppress(OSError):  # sealed or freed meanwhile

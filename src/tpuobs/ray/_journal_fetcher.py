@@ -90,6 +90,7 @@ class JournalFetcher:
                     part.unlink()
                     return False
                 file.write(chunk)
+        layout.share(part)
         part.replace(target)
         return True
 

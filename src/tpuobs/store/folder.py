@@ -93,6 +93,7 @@ class FolderStore:
                     shutil.copyfile(source, part)
                     if not filecmp.cmp(source, part, shallow=False):
                         raise DeliveryError(f"The copy of {path} differs from the original.")
+                    layout.share(part)
                     part.replace(target)
                     return True
                 finally:

@@ -201,7 +201,7 @@ class Profiler:
             elif on_chips and seconds > _LONG_CAPTURE_SECONDS:
                 concern = "a trace this long can lose device events. Capture fewer steps"
             file = f"{layout.slug(socket.gethostname())}-{self._rank()}{layout.TRACE_SUFFIX}"
-            result.rename(self._unused_folder(capture) / file)
+            layout.share(result.rename(self._unused_folder(capture) / file))
         except (CaptureError, OSError) as error:
             self.report(capture, "failed", str(error))
             return
