@@ -6,22 +6,21 @@ pass, and how many records a reply rejected.
 
 from __future__ import annotations
 
-import contextlib
 import gzip
-import http.client
 import os
-import ssl
-import urllib.error
-import urllib.request
+import re
 import zlib
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from tpuobs.model import imports, parsing, redact
 from tpuobs.model.errors import DeliveryError
+from tpuobs.sinks import http_post
 
 _RETRYABLE_HTTP = (408, 429, 500, 502, 503, 504)
 _LASTING_GRPC = ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED", "NOT_FOUND")
+# A proxy may answer 200 with its login page, and no redirect.
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 _ADVICE = "Check OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL and _HEADERS."
 
 
@@ -54,18 +53,16 @@ class Transport:
         else:
             self._url = own or f"{(general or 'http://localhost:4318').rstrip('/')}/v1/{signal}"
             self._url = self._url if "://" in self._url else f"http://{self._url}"
-            self._tls = self._tls_context() if self._url.lower().startswith("https") else None
+            self._tls = http_post.Tls(
+                authority=self._variable("CERTIFICATE") or None,
+                certificate=self._variable("CLIENT_CERTIFICATE") or None,
+                key=self._variable("CLIENT_KEY") or None,
+            )
         self._shown = redact.mask_text(self._url)
 
     def _variable(self, name: str) -> str:
         own = os.environ.get(f"OTEL_EXPORTER_OTLP_{self._signal.upper()}_{name}")
         return (own or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")).strip()
-
-    def _tls_context(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(cafile=self._variable("CERTIFICATE") or None)
-        if certificate := self._variable("CLIENT_CERTIFICATE"):
-            context.load_cert_chain(certificate, self._variable("CLIENT_KEY") or None)
-        return context
 
     def _open_channel(self) -> None:
         with imports.IN_TURN:
@@ -112,20 +109,22 @@ class Transport:
                 else zlib.compress(message, 1)
             )
             headers["content-encoding"] = self._compression
-        request = urllib.request.Request(self._url, message, headers)
         try:
-            with urllib.request.urlopen(request, timeout=self._timeout, context=self._tls) as reply:
-                return bytes(reply.read(1 << 20))
-        except urllib.error.HTTPError as error:
-            with contextlib.closing(error):
-                status, pause = error.code, error.headers.get("Retry-After", "")
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise DeliveryError(f"{self._shown} could not be reached ({cause}).") from None
-        if status in (400, 413):
-            raise RejectedError(f"HTTP {status}")
+            reply = http_post.post(self._url, message, headers, self._timeout, self._tls)
+        except http_post.UnreachableError as error:
+            raise DeliveryError(f"{self._shown} could not be reached ({error}).") from None
+        if reply.is_success and not _WEB_PAGE.match(reply.content):
+            return reply.content
+        if reply.status in (400, 413):
+            raise RejectedError(f"HTTP {reply.status}")
+        answer = f"HTTP {reply.status}"
+        if reply.is_redirect:
+            answer += ", a redirect, which is not followed"
+        elif reply.is_success:
+            answer = "with a web page, so it is no OTLP receiver or it wants a login"
+        pause = reply.headers.get("Retry-After", "")
         raise DeliveryError(
-            f"{self._shown} answered HTTP {status}. {_ADVICE}",
-            retryable=status in _RETRYABLE_HTTP,
+            f"{self._shown} answered {answer}. {_ADVICE}",
+            retryable=reply.status in _RETRYABLE_HTTP,
             retry_after=float(pause) if pause.isascii() and pause.isdigit() else 0.0,
         )

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import html
-import http.client
 import json
-import urllib.request
 from dataclasses import asdict
 from urllib.parse import urlsplit
 
@@ -14,7 +12,10 @@ from tpuobs.diagnosis.doctor import Diagnosis
 from tpuobs.diagnosis.findings.base import Finding, keyed
 from tpuobs.model import formatting, layout
 from tpuobs.model.errors import DeliveryError, SettingError
+from tpuobs.sinks import http_post
 from tpuobs.store.cache import cache_home
+
+_TIMEOUT_SECONDS = 10.0
 
 
 class Webhook:
@@ -43,9 +44,13 @@ class Webhook:
         # Slack reads <...> as links and mentions.
         body = {"text": html.escape(text, quote=False), "mrkdwn": False, "run": run}
         content = json.dumps(body | {"finding": formatting.json_ready(asdict(finding))}).encode()
-        request = urllib.request.Request(self._url, content, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json"}
         try:
-            urllib.request.urlopen(request, timeout=10).close()
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", type(error).__name__)  # the URL itself is a secret
-            raise DeliveryError(f"The webhook did not take a finding ({cause}).") from None
+            reply = http_post.post(self._url, content, headers, _TIMEOUT_SECONDS)
+        except http_post.UnreachableError as error:
+            raise DeliveryError(f"The webhook did not take a finding ({error}).") from None
+        if not reply.is_success:
+            why = f"HTTP {reply.status}"
+            if reply.is_redirect:
+                why += ", a redirect, which is not followed"
+            raise DeliveryError(f"The webhook did not take a finding ({why}).")
