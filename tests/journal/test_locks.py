@@ -20,3 +20,12 @@ def test_looking_at_our_own_lock_by_another_path_does_not_drop_it(tmp_path):
     assert seen_from_outside(other) == "True"
     lock.release()
     assert (locks.is_locked(other), seen_from_outside(other)) == (False, "False")
+
+
+def test_a_lock_whose_file_was_removed_is_taken_again(tmp_path):
+    lock = locks.Lock(tmp_path / "a.lock")
+    assert lock.acquire()
+    (tmp_path / "a.lock").unlink()
+    assert lock.acquire()
+    assert seen_from_outside(tmp_path / "a.lock") == "True"
+    lock.release()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tpuobs.collectors.base import Poll
 from tpuobs.collectors.log_records import LEVELS, LogParser, LogRecord
-from tpuobs.model import catalogue, failures, layout, limits, records, redact
+from tpuobs.model import catalogue, failures, layout, limits, records
 from tpuobs.model.catalogue import Sample
 from tpuobs.model.rate_limit import RateLimit
 
@@ -92,8 +92,6 @@ class DriverLog:
 
     def _take(self, record: LogRecord, poll: Poll) -> None:
         self._levels[record.level] += 1
-        if "://" in record.message or "=" in record.message:  # flags are logged at start-up
-            record.message = redact.mask_text(record.message)
         poll.notes.append(records.log_note(**vars(record)))
         if record.level == "info":
             return

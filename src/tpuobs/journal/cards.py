@@ -12,6 +12,8 @@ from tpuobs.model import layout
 from tpuobs.model.records import Card
 
 RESERVED_BYTES = 8192
+# In a folder that every host shares, each rank reading every card would be quadratic.
+_MOST_EARLIER_CARDS = 64
 
 
 def encode_card(card: Card) -> bytes:
@@ -68,6 +70,22 @@ def local_writers(run_folder: Path) -> list[str]:
     return [
         name.removesuffix(layout.CARD_SUFFIX) for name in names if name.endswith(layout.CARD_SUFFIX)
     ]
+
+
+def earlier_writer(run_folder: Path, card: Card) -> str | None:
+    """The latest trainer in this folder that had the card's place in an earlier attempt.
+
+    With no id given, one that finished may be another run, which can be removed on its own.
+    """
+    earlier = []
+    for writer in local_writers(run_folder)[:_MOST_EARLIER_CARDS]:
+        other = None if writer == card.writer else read_local_card(run_folder, writer)
+        if other is None or other.role != "trainer" or not other.closed:
+            continue
+        is_same_run = card.id_given or other.status != "finished"
+        if is_same_run and (other.rank, other.store) == (card.rank, card.store):
+            earlier.append((other.opened, writer))
+    return max(earlier)[1] if earlier else None
 
 
 def close_as_lost(card: Card) -> None:

@@ -44,14 +44,17 @@ class Lock:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
+        self._identity: object = None
 
     @property
     def held(self) -> bool:
         return self._descriptor is not None
 
     def acquire(self) -> bool:
-        """Takes the lock if it is free. Never waits."""
+        """Takes the lock if it is free, and again if its file was removed. Never waits."""
         with _guard:
+            if self.held and _identity(self._path) != self._identity:
+                self.release()
             if self.held or _identity(self._path) in _held:
                 return self.held
             layout.make_folder(self._path.parent)
@@ -63,14 +66,14 @@ class Lock:
                 if isinstance(error, BlockingIOError | PermissionError):
                     return False
                 raise
-            _held.add(_identity(descriptor))
-            self._descriptor = descriptor
+            self._descriptor, self._identity = descriptor, _identity(descriptor)
+            _held.add(self._identity)
             return True
 
     def release(self) -> None:
         with _guard:
             if self._descriptor is not None:
-                _held.discard(_identity(self._descriptor))
+                _held.discard(self._identity)
                 os.close(self._descriptor)
                 self._descriptor = None
 

@@ -90,7 +90,7 @@ def _card_checks() -> dict[str, Check]:
 
 
 def is_sound_card(card: Card) -> bool:
-    integers = (card.first_step, card.last_step, card.rank)
+    integers = (card.first_step, card.last_step, card.rank, card.segments)
     return (
         all(check(getattr(card, name)) for name, check in _card_checks().items())
         and card.writer.isalnum()  # it becomes part of file names

@@ -1,15 +1,17 @@
-"""Appends to one writer's journal. One thread uses it."""
+"""Appends to one writer's journal."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
 
-from tpuobs.journal import cards, segment
-from tpuobs.journal.locks import Lock
+from tpuobs.journal import cards, segment, standing_notes
+from tpuobs.journal.files import WriterFiles
+from tpuobs.journal.masking import RecordMasker
 from tpuobs.model import layout
 from tpuobs.model.records import Card, Columns, Note, Table
 
@@ -21,29 +23,30 @@ def new_writer_id() -> str:
 
 
 class JournalWriter:
-    """Holds rows and notes until `flush`. If that fails, they stay for the next."""
+    """Holds rows, notes and stamps until `flush`. If that fails, they stay for the next.
+
+    One thread uses it at a time. All that a run stores passes through here, so this is where
+    secrets are masked. The open segment is also kept in memory: if the run's folder is removed,
+    only sealed segments are lost, and numbering goes on so that cursors stay valid.
+    """
 
     def __init__(self, run_folder: Path, card: Card, segment_bytes: int = SEGMENT_BYTES) -> None:
         self.card = card
+        self.folder = run_folder
         self.growth = 0  # bytes added to the disk so far
-        self._folder = run_folder
+        self.was_removed = False  # some of its files have been, at least once
+        self.sealed_records: list[int] = []  # the values and notes in each sealed segment
         self._segment_bytes = segment_bytes
+        self._masker = RecordMasker()
+        self._standing = standing_notes.StandingNotes()
         self._tables: dict[Columns, Table] = {}
         self._notes: list[bytes] = []
         self._stamps: list[bytes] = []
-        self._tail: int | None = None
         self._written = segment.Segment(number=0)
         self._table_ids: dict[Columns, int] = {}
-        self._lock = Lock(run_folder / layout.lock_path(card.writer))
-        self._lock.acquire()
-        try:
-            layout.make_folder(run_folder / layout.JOURNAL)
-            path = layout.make_folder(run_folder / layout.WRITERS) / f"{card.writer}.card"
-            layout.replace_file(path, cards.encode_card(card).ljust(cards.RESERVED_BYTES, b"\0"))
-            self._card_file = layout.open_shared(path, os.O_WRONLY)
-        except OSError:
-            self._lock.release()
-            raise
+        self._sealed_bytes = 0
+        self._unsaved_seal: bytes | None = None  # the open segment, if sealing it has failed
+        self._files = WriterFiles(run_folder, card.writer, self._encoded_card())
 
     def cells(self, columns: Columns) -> array[float]:
         """Where to append whole rows of that table, until the next `flush` or `discard`."""
@@ -56,10 +59,12 @@ class JournalWriter:
         self.cells(columns).fromlist([step, time, *values])
 
     def add_note(self, note: Note) -> None:
-        self._notes.append(segment.encode_note(note))
+        masked = self._masker.note(note)
+        self._notes.append(segment.encode_note(masked))
+        self._standing.take(masked)
 
     def add_stamps(self, lines: bytes) -> None:
-        self._stamps.append(segment.encode_stamps(lines))
+        self._stamps.append(segment.encode_stamps(self._masker.stamps(lines)))
 
     @property
     def held_bytes(self) -> int:
@@ -68,7 +73,7 @@ class JournalWriter:
 
     def discard(self, *, notes: bool) -> int:
         """Gives up the rows that are held, and the notes if asked. Returns how many were lost."""
-        lost = sum(len(table) * len(table.columns) for table in self._tables.values())
+        lost = _count_values(self._tables.values())
         self._tables, self._stamps = {}, []
         if notes:
             lost += len(self._notes)
@@ -76,41 +81,61 @@ class JournalWriter:
         return lost
 
     def flush(self) -> None:
+        self._masker.expect_changes()
+        self.restore()
         if not (self._tables or self._notes or self._stamps):
             return
+        if self._unsaved_seal is not None:
+            self._seal()  # nothing is added before it works, or the segment would grow for ever
         parts = [] if self._written.size else [segment.encode_header(self._number)]
-        new_ids: dict[Columns, int] = {}
+        ids = dict(self._table_ids)
         for columns, table in self._tables.items():
-            table_id = self._table_ids.get(columns)
+            table_id = ids.get(columns)
             if table_id is None:
-                table_id = new_ids[columns] = len(self._table_ids) + len(new_ids)
-                parts.append(segment.encode_definition(table_id, columns))
+                table_id = ids[columns] = len(ids)
+                parts.append(segment.encode_definition(table_id, self._masker.columns(columns)))
             parts.append(segment.encode_rows(table_id, table))
-        self._append(b"".join(parts + self._stamps + self._notes))
-        self._table_ids |= new_ids
+        self._append(b"".join(parts + self._stamps + self._notes), ids)
+        self._table_ids = ids
         self._tables, self._notes, self._stamps = {}, [], []
         if self._written.size >= self._segment_bytes:
+            with contextlib.suppress(OSError):  # all is in the tail, and the next flush tries again
+                self._seal()
+
+    def restore(self) -> None:
+        """Makes the writer's files again, if any of them has been removed."""
+        if self._files.are_in_place():
+            return
+        trainer = self.card.serves
+        if trainer and not (self.folder / layout.card_path(trainer)).exists():
+            # Only a live trainer brings a run back. One that has ended was removed on purpose.
+            raise FileNotFoundError(errno.ENOENT, "The run has been removed")
+        self._files.create(self._encoded_card())
+        self.was_removed = True
+        had_sealed = bool(self.sealed_records)
+        if self._written.size:
             self._seal()
+        else:
+            self._files.remove_tail()
+        if had_sealed:  # the config may have been in one of them
+            self._notes += map(segment.encode_note, self._standing.notes())
 
     @property
     def _number(self) -> int:
-        return self._written.number or 0
+        return len(self.sealed_records)
 
-    def _append(self, data: bytes) -> None:
-        if self._tail is None:
-            path = self._folder / layout.tail_path(self.card.writer)
-            self._tail = layout.open_shared(path, os.O_WRONLY)
+    def _append(self, data: bytes, ids: dict[Columns, int]) -> None:
         done = 0
         try:
             while done < len(data):
-                done += os.pwrite(self._tail, data[done:], self._written.size + done)
+                done += self._files.write_tail(data[done:], self._written.size + done)
         except OSError:
-            self._keep_unwritten(data[:done])
+            self._keep_unwritten(data[:done], ids)
             raise
         self._written.feed(data)
         self.growth += len(data)
 
-    def _keep_unwritten(self, landed: bytes) -> None:
+    def _keep_unwritten(self, landed: bytes, ids: dict[Columns, int]) -> None:
         """Whole frames of a failed write stay, since a follower may have read them."""
         rows_before = {i: len(table) for i, table in self._written.tables.items()}
         notes_before, size_before = len(self._written.notes), self._written.size
@@ -118,32 +143,35 @@ class JournalWriter:
         self._written.feed(landed)
         del self._stamps[: len(self._written.stamp_frames) - stamps_before]
         self.growth += self._written.size - size_before
-        for table_id, written in self._written.tables.items():
-            self._table_ids[written.columns] = table_id
-            if held := self._tables.get(written.columns):
-                del held.cells[: (len(written) - rows_before.get(table_id, 0)) * held.width]
+        for columns, held in self._tables.items():
+            table_id = ids[columns]
+            if table_id in self._written.tables:
+                self._table_ids[columns] = table_id
+                rows = len(self._written.tables[table_id]) - rows_before.get(table_id, 0)
+                del held.cells[: rows * held.width]
         del self._notes[: len(self._written.notes) - notes_before]
-        with contextlib.suppress(OSError):
-            os.ftruncate(self._tail or -1, self._written.size)
+        self._files.cut_tail(self._written.size)
 
     def _seal(self) -> None:
-        sealed = self._written.sealed()
-        writer = self.card.writer
-        layout.replace_file(self._folder / layout.sealed_path(writer, self._number), sealed)
-        (self._folder / layout.tail_path(writer)).unlink(missing_ok=True)
-        self._close_tail()
-        self.growth += len(sealed) - self._written.size
-        self._written, self._table_ids = segment.Segment(number=self._number + 1), {}
+        written = self._written
+        if self._unsaved_seal is None:  # it is compressed once, however often saving it fails
+            self._unsaved_seal = written.sealed()
+        self._files.replace_tail(self._number, self._unsaved_seal)
+        size, self._unsaved_seal = len(self._unsaved_seal), None
+        self.growth += size - written.size
+        self._sealed_bytes += size
+        notes = sum(note["kind"] not in standing_notes.KINDS for note in written.notes)
+        self.sealed_records.append(_count_values(written.tables.values()) + notes)
+        self._written, self._table_ids = segment.Segment(number=self._number), {}
 
-    def _close_tail(self) -> None:
-        if self._tail is not None:
-            os.close(self._tail)
-            self._tail = None
+    def _encoded_card(self) -> bytes:
+        card = self.card
+        card.segments, card.sealed_bytes = self._number, self._sealed_bytes
+        card.tail_bytes = self._written.size
+        return cards.encode_card(self._masker.card(card))
 
-    def write_card(self) -> int:
-        encoded = cards.encode_card(self.card)
-        os.pwrite(self._card_file, encoded, 0)
-        return len(encoded)
+    def write_card(self) -> None:
+        self._files.write_card(self._encoded_card())
 
     def close(self) -> None:
         """Seals what has been flushed, writes the card's last word and frees the lock."""
@@ -152,8 +180,10 @@ class JournalWriter:
                 with contextlib.suppress(OSError):  # the tail stays, and is as readable
                     self._seal()
             self.card.closed = True
-            os.ftruncate(self._card_file, self.write_card())
+            self._files.write_card(self._encoded_card(), is_last=True)
         finally:
-            self._close_tail()
-            os.close(self._card_file)
-            self._lock.release()
+            self._files.close()
+
+
+def _count_values(tables: Iterable[Table]) -> int:
+    return sum(len(table) * len(table.columns) for table in tables)

@@ -27,6 +27,7 @@ TRACE_SUFFIX = ".xplane.pb"
 _LONGEST_ID_BYTES = 200
 _READ_AND_WRITE = 0o666
 _SEALED = re.compile(r"(?P<writer>[0-9a-f]+)\.(?P<number>\d+)\.seg")
+_TAIL = re.compile(r"(?P<writer>[0-9a-f]+)\.tail")
 
 
 def card_path(writer: str) -> str:
@@ -45,6 +46,13 @@ def parse_sealed(path: str) -> tuple[str, int] | None:
     """The writer and number of a sealed segment; None for any other file."""
     match = _SEALED.fullmatch(path.rpartition("/")[2])
     return (match["writer"], int(match["number"])) if match else None
+
+
+def writer_of(path: str) -> str | None:
+    """The writer of a sealed segment or a tail; None for any other file."""
+    name = path.rpartition("/")[2]
+    match = _SEALED.fullmatch(name) or _TAIL.fullmatch(name)
+    return match["writer"] if match else None
 
 
 def sealed_numbers(run_folder: Path, writer: str) -> list[int]:

@@ -12,6 +12,12 @@ Labels = tuple[tuple[str, str], ...]
 # A run's status is the first of these that any rank of its latest attempt has.
 STATUSES = ("running", "preempted", "failed", "lost", "interrupted", "finished")
 
+# The reason in a card's `dropped` for what was lost with the run's folder.
+FOLDER_REMOVED = "folder_removed"
+
+# Marks where a note's text, list or dict was too long to keep whole.
+CUT = "...[cut]"
+
 # The step of a reading that was taken before the run's first step.
 NO_STEP = float("nan")
 
@@ -158,6 +164,13 @@ class Card:
     alerts: list[str] = field(default_factory=list)
     patience: float | None = None  # how long without progress would be a hang just now
     captures: int = 0
+
+    # The least that the journal held when the card was written, so that a reader can tell
+    # what is missing.
+    segments: int | None = None  # sealed; None in format 1.0
+    sealed_bytes: int = 0
+    tail_bytes: int = 0
+    follows: str | None = None  # a writer of an earlier attempt
 
     store: str | None = None
     export: list[str] = field(default_factory=list)

@@ -1,10 +1,11 @@
-"""Masks secrets in settings, command lines and text before they are stored."""
+"""Recognises secrets by their names and by their shapes."""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 MASK = "***"
 
@@ -16,6 +17,9 @@ _SECRET_KEYS = {"api", "access", "private", "secret", "account", "license", "enc
 _SECRET_KEYS |= {"signing", "auth", "client", "ssh", "openai", "service", "app", "master"}
 _SECRET_KEYS |= {"anthropic", "gemini", "claude", "cohere", "groq", "openrouter", "comet", "hf"}
 _SECRET_KEYS |= {"huggingface", "neptune", "kaggle", "github", "slack", "aws", "azure", "google"}
+_SECRET_KEYS |= {"hmac", "sas", "deploy", "subscription", "consumer", "clearml", "mlflow"}
+# Words in a section's name that do not say whose section it is.
+_SECTION_WORDS = {"config", "cfg", "settings", "options", "args", "params"}
 # A `pass` is otherwise a model's or a compiler's.
 _LOGINS = {"db", "database", "mysql", "postgres", "pg", "mongo", "redis", "smtp", "mail", "ftp"}
 _LOGINS |= {"user", "admin", "root", "login", "proxy", "registry", "ssh", "auth"}
@@ -34,31 +38,57 @@ _VOCABULARY_ENTRY = re.compile(r"""["']?(-?\d{1,7}|<[^\s<>]{1,40}>)["')\]}]{0,4}
 _URL_USER = re.compile(
     r"(?<=://)(?:([^/\s:@]{0,256}:)?[^/\s]{1,2048}|([^/\s:@\[]{0,256}:)(?!\d{1,5}/)[^\s@]{1,256})@"
 )
+# Quotes may be escaped, as in JSON inside JSON.
 _NAMED = re.compile(
-    r"""(?<![\w.-])(?:([\w.-]{1,80}+)(?:=(?!=)| = |["']: ?|: )|(-[\w.-]{1,80}+) {1,8}+(?!-))"""
+    r"""(?<![\w.-])(?:
+        (?P<assigned>[\w.-]{1,80}+) (?: =(?!=) | [ ]=[ ] | \\{0,7}["']:[ ]? | :[ ] )
+        | (?P<flag>-[\w.-]{1,80}+) (?:
+            [ ]{1,8}+(?!-)                              # on a command line
+            | \\{0,7}["'],[ ]?(?=b?\\{0,7}["'](?!--))   # in a printed list of arguments
+        )
+    )""",
+    re.VERBOSE,
 )
-_VALUE = re.compile(r""""[^"]*"|'[^']*'|["']?(?i:Bearer |Basic |Token |ApiKey )?[^\s&,;"']+""")
+_VALUE = re.compile(
+    r"""b?(\\{1,7}["']).{0,4096}?\1
+    | b?"(?:\\.|[^"\\])*+" | b?'(?:\\.|[^'\\])*+'
+    | \[b?["'][^\]]{0,4096}+\]
+    | (?:b?\\{0,7}["'])?(?i:Bearer[ ]|Basic[ ]|Token[ ]|ApiKey[ ])?[^\s&,;"']+""",
+    re.VERBOSE,
+)
 _KNOWN_SHAPES = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|AKIA[0-9A-Z]{16}"
     r"|AIza[\w-]{35}|ya29\.[\w.-]{20,}|xox[abps]-[\w-]{10,}|github_pat_\w{22,}|glpat-[\w-]{20,})"
     r"""|(?<=[?&]key=)[^\s&,;"']+"""
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*"
+    r"|(?<=discord\.com/api/webhooks/)[\w/-]+"
 )
 
 
-def _words(name: str) -> list[str]:
+class Found(NamedTuple):
+    """A secret within a text. Its name is empty if only its shape gave it away."""
+
+    start: int
+    end: int
+    name: str
+
+
+@functools.lru_cache(maxsize=4096)
+def words_of(name: str) -> tuple[str, ...]:
+    """The lower-case words of a name, without last ones that only give the value's form."""
     words: list[str] = []
     for word in re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()):
-        words += joined.groups() if (joined := _RUN_TOGETHER.fullmatch(word)) else [word]
+        joined = _RUN_TOGETHER.fullmatch(word)
+        words += joined.groups() if joined else [word]
     while words and (words[-1] in _FORMS or words[-2:] == ["webhook", "url"]):
         words.pop()
-    return words
+    return tuple(words)
 
 
 def is_secret(name: str, value: object = None) -> bool:
     """Under a name that ends in `token`, an id or a mark such as `<eod>` is no secret."""
-    if not (words := _words(name)):
+    if not (words := words_of(name)):
         return False
     *before, last = words
     if last == "token":
@@ -71,36 +101,46 @@ def is_secret(name: str, value: object = None) -> bool:
     return last in _SECRET_LAST_WORDS or bool(_SECRET_WORDS.intersection(words))
 
 
-def _mask_named_values(text: str) -> str:
+def qualified(parent: str, name: str) -> str:
+    """A bare `key` says nothing, so it takes its section's name, as in {"wandb": {"key": ...}}."""
+    if words_of(name) not in (("key",), ("keys",)):
+        return name
+    owners = [word for word in words_of(parent) if word not in _SECTION_WORDS]
+    return f"{owners[-1]}_{name}" if owners else name
+
+
+def _named_values(text: str) -> Iterator[Found]:
     """Looks inside other values too, as in --env=API_KEY=... or url=https://host?token=..."""
-    parts, taken = [], 0
+    taken = 0
     for named in _NAMED.finditer(text):
-        name = named[1] or named[2]
-        value = named.start() >= taken and is_secret(name) and _VALUE.match(text, named.end())
+        name = named["assigned"] or named["flag"]
+        if named.start() < taken or not is_secret(name):
+            continue
+        value = _VALUE.match(text, named.end())
         if value and is_secret(name, value[0]):
-            parts += [text[taken : named.end()], MASK]
+            yield Found(named.end(), value.end(), name)
             taken = value.end()
+
+
+def find_secrets(text: str) -> list[Found]:
+    """In order of start. They may overlap."""
+    found = list(_named_values(text))
+    found += [Found(*match.span(), "") for match in _KNOWN_SHAPES.finditer(text)]
+    for match in _URL_USER.finditer(text):
+        user = match[1] or match[2] or ""
+        name = "password" if user else ""
+        found.append(Found(match.start() + len(user), match.end() - len("@"), name))
+    return sorted(found)
+
+
+def mask_spans(text: str, found: list[Found]) -> str:
+    parts, taken = [], 0
+    for start, end, _ in sorted(found):
+        if start >= taken:
+            parts += [text[taken:start], MASK]
+        taken = max(taken, end)
     return "".join(parts) + text[taken:]
 
 
 def mask_text(text: str) -> str:
-    text = _URL_USER.sub(lambda match: f"{match[1] or match[2] or ''}{MASK}@", text)
-    return _KNOWN_SHAPES.sub(MASK, _mask_named_values(text))
-
-
-def mask_command(arguments: Sequence[Any]) -> list[Any]:
-    """The arguments need not all be text."""
-    pairs = zip(["", *arguments], arguments, strict=False)
-    return [_mask_argument(before, argument) for before, argument in pairs]
-
-
-def _mask_argument(before: object, argument: Any) -> Any:
-    flag = before if isinstance(before, str) and re.fullmatch(r"-[\w.-]+", before) else ""
-    if flag and is_secret(flag, argument) and not str(argument).startswith("--"):
-        return MASK
-    if not isinstance(argument, str):
-        return argument
-    name, sign, value = argument.partition("=")
-    if sign and re.fullmatch(r"[\w.+-]+", name) and is_secret(name, value):
-        return f"{name}={MASK}"
-    return mask_text(argument)
+    return mask_spans(text, find_secrets(text))

@@ -160,6 +160,7 @@ class History:
     def problems(self) -> list[str]:
         """What a reader should know before trusting what has been read so far."""
         found = [problem for journal in self._read.values() for problem in journal.problems]
+        found += self.reader.missing_writers(self.attempts)
         for attempt in self.attempts:
             found += [
                 f"Two processes claimed rank {rank} in attempt {attempt.number}. Both are kept; "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -14,10 +13,11 @@ from numpy.typing import NDArray
 
 from tpuobs.journal import stamps
 from tpuobs.journal.segment import Segment
-from tpuobs.model import catalogue, formatting, layout, pace
+from tpuobs.model import catalogue, layout, pace
 from tpuobs.model.records import Card, Column, Columns, Note, Table
-from tpuobs.reading import replay
-from tpuobs.store.base import Store
+from tpuobs.reading import completeness, replay
+from tpuobs.reading.attempts import Attempt
+from tpuobs.store.base import Entry, Store
 
 Floats = NDArray[np.float64]
 
@@ -133,28 +133,43 @@ class JournalReader:
         self._store = store
         self._run = run
         self._sealed: dict[str, tuple[str | None, _Blocks]] = {}
-        self._versions: dict[str, dict[int, str]] | None = None
+        self._files: list[Entry] | None = None
+        self._missing_writers: list[str] | None = None
 
     def refresh(self) -> None:
-        self._versions = None
+        self._files = self._missing_writers = None
 
-    def _listed(self) -> dict[str, dict[int, str]]:
-        if self._versions is None:
-            versions: dict[str, dict[int, str]] = defaultdict(dict)
-            for entry in self._store.entries(f"{self._run}/{layout.JOURNAL}"):
-                if sealed := layout.parse_sealed(entry.path):
-                    versions[sealed[0]][sealed[1]] = entry.version
-            self._versions = versions
-        return self._versions
+    def _listed_files(self) -> list[Entry]:
+        if self._files is None:
+            self._files = self._store.entries(f"{self._run}/{layout.JOURNAL}")
+        return self._files
+
+    def missing_writers(self, attempts: list[Attempt]) -> list[str]:
+        """Problems that no journal can report, because its card is what is missing."""
+        if self._missing_writers is None:
+            self._missing_writers = completeness.writer_problems(
+                self._store, self._run, attempts, self._listed_files()
+            )
+        return self._missing_writers
 
     def read(self, writers: list[tuple[Card, int]]) -> list[Journal]:
         """Takes each writer's card and attempt."""
-        listed = self._listed()
-        files = [(c.writer, n, v) for c, _ in writers for n, v in listed.get(c.writer, {}).items()]
+        versions: dict[str, dict[int, str]] = {card.writer: {} for card, _ in writers}
+        files = []
+        for entry in self._listed_files():
+            sealed = layout.parse_sealed(entry.path)
+            if sealed and sealed[0] in versions:
+                writer, number = sealed
+                versions[writer][number] = entry.version
+                files.append((writer, number, entry.version))
         is_remote = self._store.location.startswith("gs://")
         with ThreadPoolExecutor(_REMOTE_READERS if is_remote else _LOCAL_READERS) as pool:
             list(pool.map(lambda file: self._segment(*file), files))
-            return list(pool.map(lambda writer: self._journal(*writer), writers))
+            reading = [
+                pool.submit(self._journal, card, attempt, versions[card.writer])
+                for card, attempt in writers
+            ]
+            return [journal.result() for journal in reading]
 
     def _segment(self, writer: str, number: int, version: str | None) -> _Blocks | None:
         path = f"{self._run}/{layout.sealed_path(writer, number)}"
@@ -164,26 +179,42 @@ class JournalReader:
             self._sealed[path] = (version, _Blocks.decode(content))
         return self._sealed[path][1]
 
-    def _journal(self, card: Card, attempt: int) -> Journal:
-        journal, versions = Journal(card, attempt), self._listed().get(card.writer, {})
-        segments = {n: self._segment(card.writer, n, version) for n, version in versions.items()}
+    def _sealed_segments(self, card: Card, versions: dict[int, str]) -> dict[int, _Blocks]:
+        sealed = {}
+        for number, version in versions.items():
+            if segment := self._segment(card.writer, number, version):
+                sealed[number] = segment
+        # More may have been sealed since the listing.
+        number = max(versions, default=-1) + 1
+        while not card.closed or number < (card.segments or 0):
+            if not (segment := self._segment(card.writer, number, None)):
+                break
+            sealed[number] = segment
+            number += 1
+        return sealed
+
+    def _journal(self, card: Card, attempt: int, versions: dict[int, str]) -> Journal:
+        # The tail is read first, since it is removed only after its sealed form is in place.
         content = self._store.read(f"{self._run}/{layout.tail_path(card.writer)}")
         tail = _Blocks.decode(content) if content else None
-        number = max(segments, default=-1) + 1
-        # Segments may have been sealed since the listing.
-        while not card.closed and (sealed := self._segment(card.writer, number, None)):
-            segments[number] = sealed
-            number += 1
-        if tail and tail.number not in segments:
-            segments[number if tail.number is None else tail.number] = tail
-        present = [segment for _, segment in sorted(segments.items()) if segment]
+        sealed = self._sealed_segments(card, versions)
+        if tail and tail.number in sealed and sealed[tail.number].size:
+            tail = None  # a store can hold a stale tail
+        segments = sealed.copy()
+        if tail:
+            number = max(sealed, default=-1) + 1 if tail.number is None else tail.number
+            segments[number] = tail
+        present = [segments[number] for number in sorted(segments)]
+        journal = Journal(card, attempt)
         for segment in present:
             journal.add(segment)
 
         who = f"Rank {card.rank} of attempt {attempt}"
-        if missing := max(segments, default=-1) + 1 - len(present):
-            where = f" They were moved to {card.store}." if card.store else ""
-            journal.problems.append(f"{who} lacks {formatting.plural(missing, 'segment')}.{where}")
+        if card.role == "sidecar":
+            who = f"The sidecar of {who.lower()}"
+        is_local = completeness.is_journal_folder(self._store, self._run)
+        for problem in completeness.segment_problems(card, sealed, tail, is_local):
+            journal.problems.append(f"{who} {problem}")
         torn = tail.torn_bytes if tail and card.closed else 0
         if damaged := sum(s.damaged_bytes + (s is not tail) * s.torn_bytes for s in present):
             journal.problems.append(f"{who} has {damaged:,} damaged bytes, which were passed over.")

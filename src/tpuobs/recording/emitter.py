@@ -33,7 +33,7 @@ class Emitter:
         self._queue.put_anyway(items.NoteItem(items.ITEM_BYTES, note))
 
     def note(self, kind: str, content: Any, budget: int = limits.EVENT_BYTES) -> Any:
-        """Returns the content as it will be stored."""
+        """Returns the content as JSON data. Secrets in it are masked only when it is written."""
         values = to_jsonable(content, budget)
         self._put(records.values_note(kind, self._now(), values))
         return values

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tpuobs.instrument import jax_events, jax_private
+from tpuobs.journal import cards
 from tpuobs.journal.writer import JournalWriter
 from tpuobs.model import catalogue, limits, stamps
+from tpuobs.model.records import Card
 from tpuobs.model.settings import Settings
 from tpuobs.recording.emitter import Emitter
 from tpuobs.recording.errors import InternalErrors
@@ -86,6 +88,7 @@ class Session:
         own = [
             Task("start the sidecar", 1.0, self._sidecar.keep_alive),
             Task("describe the environment", math.inf, self._describe_environment),
+            Task("look for an earlier attempt", math.inf, lambda: self._name_earlier_attempt(card)),
             Task("look for capture requests", 0.5, on_demand.look),
             Task("watch for a hang", 0.5, watchdog.look),
             Task("look for faults", 1.0, self_check.look),
@@ -147,6 +150,9 @@ class Session:
 
     def _describe_environment(self) -> None:
         self.emitter.note("environment", environment.describe())
+
+    def _name_earlier_attempt(self, card: Card) -> None:
+        self.emitter.change_card(follows=cards.earlier_writer(self._folder, card))
 
     def _check_preemption(self) -> None:
         if not self._hooks.is_preempted and jax_private.has_preemption_notice():

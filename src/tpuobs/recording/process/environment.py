@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tpuobs.model import redact
 from tpuobs.model.version import __version__
 
 _PACKAGES = ("jax", "jaxlib", "libtpu", "libtpu_nightly", "orbax_checkpoint", "torch_xla")
@@ -56,6 +55,6 @@ def describe() -> dict[str, Any]:
     return {
         "versions": installed_versions(),
         "flags": flags(),
-        "command": redact.mask_command(sys.argv),
+        "command": list(sys.argv),
         "git_commit": git_commit(script) or git_commit(Path.cwd()),
     }

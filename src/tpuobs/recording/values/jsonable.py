@@ -1,4 +1,7 @@
-"""Turns a config or an event's fields into JSON data: capped, masked, and never failing."""
+"""Turns a config or an event's fields into JSON data, within a size and never failing.
+
+Secrets are masked later, on the writer thread, by journal/masking.py.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from tpuobs.model import redact
 from tpuobs.model.formatting import json_number
+from tpuobs.model.records import CUT
 from tpuobs.recording.values.arrays import are_ready, is_jax_array
 from tpuobs.recording.values.flatten import name_of
-
-CUT = "...[cut]"
 
 _DEEPEST = 20
 _MOST_ITEMS = 1000
@@ -124,11 +125,7 @@ class _Converter:
                 result[CUT] = "more keys"
                 break
             name = self._text(name_of(key)[:1024])
-            hidden = _is_secret(name, item)
-            result[name] = self._text(redact.MASK) if hidden else self.convert(item, parents)
-        # As in a container's list of variables.
-        if _is_secret(result.get("name", result.get("key")), result.get("value")):
-            result["value"] = redact.MASK
+            result[name] = self.convert(item, parents)
         return result
 
     def _list(self, items: Any, parents: tuple[int, ...]) -> list[Any]:
@@ -137,31 +134,15 @@ class _Converter:
             if self._left <= 0:
                 break
             result.append(self.convert(item, parents))
-        result = redact.mask_command(result)
-        if len(result) == 2 and _is_secret(*result) and result[0].isupper():  # a variable
-            result[1] = redact.MASK
         if len(result) < len(items):
             result.append(f"{CUT} {len(items) - len(result):,} more")
         return result
 
     def _text(self, text: str) -> str:
         room = max(64, min(self._longest_text, self._left))
-        kept = redact.mask_text(text[:room])
+        kept = text[:room]
         while (size := len(json.dumps(kept))) > room + 2:
             kept = kept[: len(kept) * room // size]
             text = ""
         self._left -= size + 12
         return kept if 0 < len(text) <= room or not kept else kept + CUT
-
-
-def _is_secret(name: object, item: Any) -> bool:
-    return isinstance(name, str) and _may_hold_a_secret(item) and redact.is_secret(name, item)
-
-
-def _may_hold_a_secret(item: Any) -> bool:
-    """Under a secret's name, a switch or a small count is still worth showing."""
-    if isinstance(item, str | bytes):
-        return bool(item)
-    if item is None or isinstance(item, float):
-        return False
-    return not isinstance(item, int) or abs(item) >= 1000

@@ -19,6 +19,7 @@ from tpuobs.recording.write_queue import FlushRequest, LogCall, WriteQueue
 from tpuobs.recording.writer.card import CardUpdater
 from tpuobs.recording.writer.disk import DiskGuard
 from tpuobs.recording.writer.figures import LiveFigures
+from tpuobs.recording.writer.removal import RemovalCounter
 from tpuobs.recording.writer.rows import RowWriter
 from tpuobs.recording.writer.stamps import StampWriter
 
@@ -50,6 +51,7 @@ class WriterThread:
         started = self._card.started
         start = stamps.Start(int((started - wall_offset) * stamps.SECOND), started)
         self.disk = DiskGuard(settings, journal, errors)
+        self._removal = RemovalCounter(journal, errors)
         self._rows = RowWriter(journal, errors, wall_offset)
         self._figures = LiveFigures(journal, errors, start)
         self._stamps = StampWriter(journal, self._figures.timeline, errors)
@@ -186,6 +188,7 @@ class WriterThread:
             self._update_card()
             self._write_card_if_due(force=bool(flushed))
         self.disk.flush()
+        self._removal.look(at_once=bool(flushed) or self._last_status is not None)
         for flush in flushed:
             self._flushes.remove(flush)
             flush[0].is_written = not self.disk.failing
