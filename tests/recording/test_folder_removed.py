@@ -3,6 +3,7 @@
 import errno
 import shutil
 
+import psutil
 import pytest
 
 import tpuobs
@@ -88,6 +89,22 @@ def test_what_a_store_already_holds_is_not_lost_and_the_rest_follows_it(folder, 
     eventually(lambda: tpuobs.runs(store)[0].status == "finished")
     assert tpuobs.load("run", store).series("m0").steps.tolist() == [*range(220)]
     assert tpuobs.runs(store)[0]._attempts[0].trainers[0].dropped == {}
+
+
+def sidecars_of(folder):
+    commands = {p.pid: p.info["cmdline"] or [] for p in psutil.process_iter(["cmdline"])}
+    return {pid for pid, words in commands.items() if {"tpuobs.sidecar", str(folder)} <= {*words}}
+
+
+def test_a_new_sidecar_replaces_the_one_whose_lock_was_removed(folder):
+    lock = folder / "run" / layout.lock_path("sidecar")
+    with tpuobs.run(id="run", sidecar=True):
+        eventually(lambda: len([*folder.glob("run/writers/*.card")]) == 2)
+        before = sidecars_of(folder)
+        assert before
+        remove(folder / "run/.local")
+        eventually(lambda: locks.is_locked(lock) and not before & sidecars_of(folder))
+        assert len(sidecars_of(folder)) == 1
 
 
 def test_a_followers_cursor_holds_across_a_removal(tmp_path):

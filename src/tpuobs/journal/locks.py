@@ -50,10 +50,15 @@ class Lock:
     def held(self) -> bool:
         return self._descriptor is not None
 
+    @property
+    def was_removed(self) -> bool:
+        """The file that we hold has gone, so that it keeps nobody out any more."""
+        return self.held and _identity(self._path) != self._identity
+
     def acquire(self) -> bool:
         """Takes the lock if it is free, and again if its file was removed. Never waits."""
         with _guard:
-            if self.held and _identity(self._path) != self._identity:
+            if self.was_removed:
                 self.release()
             if self.held or _identity(self._path) in _held:
                 return self.held
