@@ -39,7 +39,7 @@ def figure(title, description, unit, expression, width=4):
 
 def graph(title, description, unit, queries, width=8, stacked=False):
     """`queries` maps each legend to its expression. No line is drawn across a gap."""
-    legend = common.VizLegendOptions().show_legend(True).chip_map(options.LegendPlacement.BOTTOM)
+    legend = common.VizLegendOptions().show_legend(True).placement(options.LegendPlacement.BOTTOM)
     panel = timeseries.Panel().span(width).height(8).span_nulls(False).line_width(1)
     panel = panel.legend(legend.display_mode(options.LegendDisplayMode.LIST))
     if stacked:

@@ -63,7 +63,11 @@ tests:
         values: "0+6x60"
       - series: 'tpuobs_run_data_wait_seconds{run="r",rank="0"}'
         values: "0.01x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="0"}'
+        values: "1x60"
       - series: 'tpuobs_run_data_wait_seconds{run="r",rank="1"}'
+        values: "1x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="1"}'
         values: "1x60"
     alert_rule_test:
       - alertname: TpuobsStraggler
@@ -86,7 +90,11 @@ tests:
         values: "0+6x60"
       - series: 'tpuobs_run_data_wait_seconds{run="r",rank="0"}'
         values: "1x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="0"}'
+        values: "1x60"
       - series: 'tpuobs_run_data_wait_seconds{run="r",rank="1"}'
+        values: "1x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="1"}'
         values: "1x60"
     alert_rule_test:
       - alertname: TpuobsStraggler
@@ -105,7 +113,11 @@ tests:
         values: "0+15x60"
       - series: 'tpuobs_run_data_wait_seconds{run="r",rank="0"}'
         values: "1x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="0"}'
+        values: "1x60"
       - series: 'tpuobs_run_data_wait_seconds{run="r",rank="1"}'
+        values: "1x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="1"}'
         values: "1x60"
     alert_rule_test:
       - alertname: TpuobsInputBound
@@ -128,7 +140,11 @@ tests:
         values: "0+6x60"
       - series: 'tpuobs_run_data_wait_seconds{run="r",rank="0"}'
         values: "0.01x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="0"}'
+        values: "1x60"
       - series: 'tpuobs_run_data_wait_seconds{run="r",rank="1"}'
+        values: "1x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="1"}'
         values: "1x60"
     alert_rule_test:
       - alertname: TpuobsInputBound
@@ -322,3 +338,68 @@ tests:
       - alertname: TpuobsDestinationLagging
         eval_time: 20m
         exp_alerts: []
+  - name: TpuobsChipsIdle fires for chips beside a busy one
+    interval: 1m
+    input_series:
+      - series: 'tpuobs_tpu_chip_info{job="j",instance="h",chip="0"}'
+        values: "1x60"
+      - series: 'tpuobs_tpu_chip_info{job="j",instance="h",chip="1"}'
+        values: "1x60"
+      - series: 'tpuobs_tpu_chip_info{job="j",instance="h",chip="2"}'
+        values: "1x60"
+      - series: 'tpuobs_tpu_chip_info{job="j",instance="h",chip="3"}'
+        values: "1x60"
+      - series: 'tpuobs_tpu_duty_cycle_ratio{job="j",instance="h",chip="0"}'
+        values: "0.9x60"
+      - series: 'tpuobs_tpu_duty_cycle_ratio{job="j",instance="h",chip="1"}'
+        values: "0x60"
+      - series: 'tpuobs_tpu_duty_cycle_ratio{job="j",instance="h",chip="2"}'
+        values: "0x60"
+      - series: 'tpuobs_tpu_duty_cycle_ratio{job="j",instance="h",chip="3"}'
+        values: "0x60"
+    alert_rule_test:
+      - alertname: TpuobsChipsIdle
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: "j", instance: "h", severity: "warning"}
+            exp_annotations:
+              summary: "h has chips that are allocated but idle."
+              runbook: docs/runbook.md#tpuobschipsidle
+  - name: TpuobsChipsIdle is quiet where no chip is busy
+    interval: 1m
+    input_series:
+      - series: 'tpuobs_tpu_chip_info{job="j",instance="h",chip="0"}'
+        values: "1x60"
+      - series: 'tpuobs_tpu_chip_info{job="j",instance="h",chip="1"}'
+        values: "1x60"
+      - series: 'tpuobs_tpu_duty_cycle_ratio{job="j",instance="h",chip="0"}'
+        values: "0.2x60"
+      - series: 'tpuobs_tpu_duty_cycle_ratio{job="j",instance="h",chip="1"}'
+        values: "0x60"
+    alert_rule_test:
+      - alertname: TpuobsChipsIdle
+        eval_time: 40m
+        exp_alerts: []
+  - name: TpuobsStraggler fires for unmarked host work
+    interval: 1m
+    input_series:
+      - series: 'tpuobs_run_phase_seconds_total{run="r",rank="0",phase="productive"}'
+        values: "0+60x60"
+      - series: 'tpuobs_run_phase_seconds_total{run="r",rank="0",phase="other"}'
+        values: "0+0x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="0"}'
+        values: "1x60"
+      - series: 'tpuobs_run_phase_seconds_total{run="r",rank="1",phase="productive"}'
+        values: "0+57x60"
+      - series: 'tpuobs_run_phase_seconds_total{run="r",rank="1",phase="other"}'
+        values: "0+3x60"
+      - series: 'tpuobs_run_step_time_seconds{run="r",rank="1"}'
+        values: "1x60"
+    alert_rule_test:
+      - alertname: TpuobsStraggler
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {run: "r", rank: "1", severity: "warning"}
+            exp_annotations:
+              summary: "Run r waits for rank 1."
+              runbook: docs/runbook.md#tpuobsstraggler

@@ -59,6 +59,12 @@ def test_the_dashboard_linters_checklist(name):
             assert name == "host" or panel["type"] == "table" or AGGREGATED.match(expression)
 
 
+def test_the_committed_rules_are_current(tmp_path):
+    finish(start(sys.executable, RULES / "generate.py", tmp_path))
+    for name in ("alerts.yml", "recording.yml"):
+        assert (RULES / name).read_text() == (tmp_path / name).read_text()
+
+
 def test_each_alert_fires_is_quiet_and_has_a_runbook_entry():
     promtool("check", "config", RULES / "prometheus.yml")
     promtool("test", "rules", RULES / "alerts_test.yml")

@@ -7,6 +7,8 @@ import tpuobs
 from support.generated import Attempt
 from tpuobs.model import catalogue as c
 from tpuobs.model import records
+from tpuobs.sidecar.alarms import chip_faults
+from tpuobs.store import open_store
 
 LATER = slice(100, None)
 GIB = 2**30
@@ -223,3 +225,24 @@ def test_the_time_lost_is_estimated_and_a_hang_that_ends_is_stalled_time(folder)
     )
     assert [f.seconds_lost for f in found] == pytest.approx([90, 4.5], rel=0.01)
     assert tpuobs.load("run").diagnose().seconds["stalled"] == pytest.approx(90, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("duty_cycles", "is_fault"), [([0.9, 0, 0, 0], True), ([0.2, 0], False), ([0, 0], False)]
+)
+def test_the_live_alarm_and_the_doctor_agree_on_an_idle_chip(folder, duty_cycles, is_fault):
+    samples = [c.Sample(c.DUTY_CYCLE, (str(n),), value) for n, value in enumerate(duty_cycles)]
+    found = findings(folder, lambda run: duty(run, [[value] * 5 for value in duty_cycles]))
+    assert chip_faults(samples) == {f.kind for f in found} == ({"idle_chip"} if is_fault else set())
+
+
+def test_a_rank_whose_rows_have_yet_to_arrive_makes_no_straggler_of_another(folder):
+    for rank, steps in enumerate((200, 100)):  # both wait as long for their loaders
+        run = Attempt(ranks=2, steps=steps, seed=1).lose("data", 0.05)
+        run.write(folder / "part", status="finished")
+        for card in open_store(folder / "part").cards():
+            for file in (folder / "part").rglob(f"{card.writer}*"):
+                target = folder / file.relative_to(folder / "part")
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.rename(target) if card.rank == rank else file.unlink()
+    assert [f.kind for f in tpuobs.load("run").diagnose().findings] == ["input_bound"]

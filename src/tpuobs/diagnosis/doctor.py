@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib import import_module
 
-from tpuobs.diagnosis.findings import (
-    actors,
-    endings,
-    hangs,
-    hardware,
-    model_health,
-    pace,
-    pauses,
-    setup,
-)
-from tpuobs.diagnosis.findings.base import SEVERITIES, AttemptData, Finding
+from tpuobs.diagnosis.findings import FAMILIES
+from tpuobs.diagnosis.findings.base import SEVERITIES, AttemptData, Finding, traits_of
 from tpuobs.diagnosis.ledger import Ledger, ledger
 from tpuobs.reading.history import History
 
-_FAMILIES = (pace, pauses, hangs, endings, model_health, hardware, setup, actors)
+_FINDERS = [import_module(f"tpuobs.diagnosis.findings.{name}").find for name in FAMILIES]
 
 # For each symptom, the kinds that explain it when they come at the same steps.
 _CAUSES = {
@@ -31,37 +23,50 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What `tpuobs doctor` reports of a run.
+
+    Attributes:
+        goodput: The productive share of the run's time. None until a step has been timed.
+        comparable_goodput: The same as ml-goodput-measurement defines it.
+        seconds: The run's time by category, such as `productive`, `data` and `compile`.
+        chip_hours: The same in chip-hours. None where the chips are not known.
+        findings: What is wrong, with the most urgent first.
+        notes: What could not be seen.
+    """
+
     id: str
     status: str
-    goodput: float | None  # None until a step has been timed
-    comparable_goodput: float | None  # as ml-goodput-measurement defines it
+    goodput: float | None
+    comparable_goodput: float | None
     seconds: dict[str, float]
     chip_hours: dict[str, float] | None
     findings: list[Finding]
-    notes: list[str]  # what could not be seen
+    notes: list[str]
 
 
 def _explains(cause: Finding, symptom: Finding) -> bool:
+    own, its = traits_of(cause), traits_of(symptom)
     if symptom.kind == "hang":
-        gone_first = cause.kind == "lost_host" and cause.rank in symptom.evidence["silent_ranks"]
-        return gone_first and not symptom.evidence["ended"]
+        return cause.kind == "lost_host" and cause.rank in its.silent_ranks and not its.is_over
     if symptom.kind == "lost_host":  # somebody had to kill it, or the runtime did
-        is_unended_hang = cause.kind == "hang" and not cause.evidence["ended"]
-        return is_unended_hang or (
-            cause.kind == "runtime_error" and symptom.rank in (None, cause.rank)
-        )
+        if cause.kind == "hang":
+            return not own.is_over
+        return cause.kind == "runtime_error" and symptom.rank in (None, cause.rank)
     if symptom.kind == "hbm_pressure":
-        return cause.evidence.get("failure") == "hbm_full"
+        return cause.kind == "runtime_error" and own.subject == "hbm_full"
     return cause.kind in _CAUSES.get(symptom.kind, ()) and cause.overlaps(symptom)
 
 
 def _folded(findings: list[Finding]) -> list[Finding]:
+    """Shows each symptom under its cause, instead of as a finding of its own."""
     standing = list(findings)
+    explained: dict[int, list[str]] = {}
     for symptom in findings:
         cause = next((c for c in standing if c is not symptom and _explains(c, symptom)), None)
         if cause:
             standing = [finding for finding in standing if finding is not symptom]
-            cause.evidence.setdefault("symptoms", []).append(symptom.message)
+            explained.setdefault(id(cause), []).append(symptom.message)
+            cause.evidence = {**cause.evidence, "symptoms": explained[id(cause)]}
             if symptom.seconds_lost and cause.kind not in ("wrong_backend", "recompilation"):
                 cause.seconds_lost = (cause.seconds_lost or 0.0) + symptom.seconds_lost
     return standing
@@ -95,7 +100,7 @@ def diagnose(history: History) -> Diagnosis:
     time, findings = ledger(history), []
     for attempt in time.attempts:
         data = AttemptData(history, attempt)
-        for finding in _folded([found for family in _FAMILIES for found in family.find(data)]):
+        for finding in _folded([found for find in _FINDERS for found in find(data)]):
             finding.attempt = data.attempt.number
             findings.append(finding)
 

@@ -108,6 +108,15 @@ class AlignedRanks:
             self.ranks.append(timing)
         self.reference = max(self.ranks, key=_extent)
 
+    @functools.cached_property
+    def reported_by_all(self) -> NDArray[np.bool_]:
+        """The reference's rows that every rank has reached. A store has some ranks' rows late."""
+        reached = (
+            timing.position[timing.steps > 0][-1] if timing.steps.any() else -np.inf
+            for timing in self.ranks
+        )
+        return np.asarray(self.reference.position <= min(reached))
+
     def on_reference_rows(self, timing: Timing, amounts: Floats) -> Floats:
         """A rank's amounts by row, shared out over the reference's rows."""
         if timing.step is self.reference.step:

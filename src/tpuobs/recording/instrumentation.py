@@ -83,7 +83,7 @@ class Instrumentation:
     def compiled(self, function: str, seconds: float, cache_hit: bool) -> None:
         details = {"function": function, "seconds": seconds, "cache_hit": cache_hit}
         self._emitter.event("compile", details)
-        self._self_check.compiled(function)
+        self._self_check.compiled(function, seconds)
 
     def stalled(self, phase: str, seconds: float) -> None:
         self.blocked(phase, seconds)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections import defaultdict
 from typing import Any
 
 from tpuobs.model import catalogue as c
-from tpuobs.model import records, thresholds
+from tpuobs.model import records, rules
 from tpuobs.model.catalogue import Metric, Sample
 from tpuobs.model.records import Card
 from tpuobs.sidecar.polling import Polling
@@ -25,18 +24,19 @@ def chip_faults(samples: list[Sample]) -> set[str]:
         values[sample.metric][sample.labels] = sample.value
     duty, totals = [*values[c.DUTY_CYCLE].values()], values[c.HBM_TOTAL]
     fullness = [used / totals[key] for key, used in values[c.HBM_USED].items() if totals.get(key)]
-    others_busy = bool(duty) and statistics.median_high(duty) > thresholds.BUSY_DUTY_CYCLE
     seen = {
-        "throttling": any(values[c.THROTTLE].values()),
-        "ici_link": max(values[c.ICI_LINK].values(), default=0) >= thresholds.LASTING_LINK_FAULT,
-        "idle_chip": others_busy and min(duty) < thresholds.IDLE_DUTY_CYCLE,
-        "hbm_pressure": max(fullness, default=0) >= thresholds.HBM_NEARLY_FULL,
+        "throttling": any(map(rules.is_throttled, values[c.THROTTLE].values())),
+        "ici_link": any(map(rules.is_lasting_fault, values[c.ICI_LINK].values())),
+        "idle_chip": any(rules.idles_alone(own, max(duty)) for own in duty),
+        "hbm_pressure": any(map(rules.is_nearly_full, fullness)),
         "runtime_error": any({**values[c.SLICE_ERROR], **values[c.MEGASCALE_ERROR]}.values()),
     }
     return {kind for kind, is_seen in seen.items() if is_seen}
 
 
 class Alarms:
+    """Only the sidecar's main thread uses it. A fault is recorded once, when it begins."""
+
     def __init__(self, polling: Polling) -> None:
         self.raised: dict[str, set[str]] = {}  # by trainer
         self._polling = polling
@@ -46,12 +46,12 @@ class Alarms:
         """Call on every tick. True if a trainer's hang has begun or ended."""
         trainers = [card for cards in runs.values() for card in live_trainers(cards)]
         before, now = self._heartbeats, time.monotonic()
-        self._heartbeats = {
-            card.writer: last
-            if (last := before.get(card.writer)) and last[0] == card.seen
-            else (card.seen, now)
-            for card in trainers
-        }
+        self._heartbeats = {}
+        for card in trainers:
+            last = before.get(card.writer)
+            self._heartbeats[card.writer] = (
+                last if last and last[0] == card.seen else (card.seen, now)
+            )
         return any(
             self._is_hung(card) != ("hang" in self.raised.get(card.writer, ())) for card in trainers
         )
@@ -69,9 +69,9 @@ class Alarms:
         for run, journal in journals.items():
             for card in live_trainers(runs.get(run, [])):
                 kinds = faults.copy() if card.writer == journal.trainer.writer else set()
-                self.raised[card.writer] = kinds = kinds | (
-                    {"hang"} if self._is_hung(card) else set()
-                )
+                if self._is_hung(card):
+                    kinds.add("hang")
+                self.raised[card.writer] = kinds
                 for kind in kinds - before.get(card.writer, set()):
                     for name, details in self._events(kind, card):
                         journal.add_note(records.event(name, time.time(), None, details, "warning"))

@@ -1,1 +1,12 @@
-"""What the doctor looks for, one file a family. Each has `find(case)`."""
+"""The doctor's checks. Each family is a module with `find(data)`, which yields findings."""
+
+FAMILIES = (
+    "pace",
+    "pauses",
+    "hangs",
+    "endings",
+    "model_health",
+    "hardware",
+    "setup",
+    "actors",
+)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,21 +19,47 @@ from tpuobs.reading.journals import Floats, Journal
 SEVERITIES = ("info", "warning", "critical")
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What folding and watching need to know of a finding, apart from what is shown."""
+
+    subject: str | None = None  # such as the chip, function or failure, where there can be several
+    rank_may_change: bool = False  # it is one fault even if its culprit becomes clear only later
+    is_over: bool = True  # false for a hang that has not ended
+    silent_ranks: tuple[int, ...] = ()  # those that did not report a hang
+
+
 @dataclass
 class Finding:
-    """`rank` and `host` are None where the evidence names nobody."""
+    """Something that the doctor found wrong with a run.
+
+    Attributes:
+        kind: Such as `straggler` or `hang`. docs/diagnosis.md lists them.
+        severity: `warning`, or `critical` if it has stopped or spoilt the latest attempt.
+        message: What happened, in a sentence.
+        advice: What to do next.
+        evidence: The measurements behind it. The keys depend on the kind.
+        rank, host: Who is at fault. None where the evidence names nobody.
+        step, last_step: The steps that it covers.
+        seconds_lost: An estimate. None where there is no way to make one.
+        attempt: The attempt in which it happened, counting from 1.
+    """
 
     kind: str
     severity: str
     message: str
     advice: str
-    evidence: dict[str, Any]
+    evidence: Mapping[str, Any]  # each family declares its own as a TypedDict
     rank: int | None = None
     host: str | None = None
     step: int | None = None
     last_step: int | None = None
-    seconds_lost: float | None = None  # an estimate; None where there is no way to make one
+    seconds_lost: float | None = None
     attempt: int = 0
+    traits: InitVar[Traits] = Traits()  # not a field, so that it stays out of `--json`
+
+    def __post_init__(self, traits: Traits) -> None:
+        self._traits = traits
 
     def on(self, card: Card | None) -> Finding:
         if card:
@@ -49,7 +75,7 @@ class Finding:
 
 @dataclass
 class AttemptData:
-    """One attempt."""
+    """One attempt's journals and ledger, which each family of findings reads."""
 
     history: History
     ledger: AttemptLedger
@@ -101,18 +127,16 @@ def stretches(flags: NDArray[np.bool_], least: int, bridge: int = 0) -> Iterator
             yield slice(int(group[0]), int(group[-1]) + 1)
 
 
-_SUBJECTS = ("chip", "link", "function", "series", "method", "failure")
+def traits_of(finding: Finding) -> Traits:
+    return finding._traits
 
 
 def keyed(findings: list[Finding]) -> Iterator[tuple[str, Finding]]:
     """Keys that stay the same while a finding's figures grow."""
     seen: Counter[str] = Counter()
     for finding in sorted(findings, key=lambda finding: finding.step or 0):
-        subject = [
-            finding.evidence.get(name) for name in _SUBJECTS if finding.kind != "hbm_pressure"
-        ]
-        # A hang is one hang, even when its culprit becomes clear only later.
-        rank = None if finding.kind in ("hang", "lost_host", "hbm_pressure") else finding.rank
-        key = json.dumps([finding.kind, finding.attempt, rank, subject])
+        traits = traits_of(finding)
+        rank = None if traits.rank_may_change else finding.rank
+        key = json.dumps([finding.kind, finding.attempt, rank, traits.subject])
         seen[key] += 1
         yield f"{key}{seen[key]}", finding

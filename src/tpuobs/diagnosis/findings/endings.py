@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TypedDict
 
 import numpy as np
 
-from tpuobs.diagnosis.findings.base import AttemptData, Finding, who
+from tpuobs.diagnosis.findings.base import AttemptData, Finding, Traits, traits_of, who
 from tpuobs.diagnosis.ranks import Timing
 from tpuobs.model import failures
 from tpuobs.model.records import Card, Note
@@ -15,6 +16,22 @@ from tpuobs.reading.attempts import status_of
 
 # Heartbeats are a second apart.
 _CLEARLY_FIRST_SECONDS = 2.5
+
+
+class LostEvidence(TypedDict):
+    lost_ranks: list[int]
+    seconds_alive_after_last_common_step: dict[str, float]  # by rank
+
+
+class ExceptionEvidence(TypedDict):
+    failure: str | None
+    traceback: str | None
+
+
+class RuntimeEvidence(TypedDict):
+    failure: str
+    hosts: list[str]
+    reports: int
 
 
 def find(data: AttemptData) -> Iterator[Finding]:
@@ -42,7 +59,7 @@ def find(data: AttemptData) -> Iterator[Finding]:
     elif raised:
         card, note = min(causes or raised, key=lambda entry: lives[entry[0].writer])
         failure = failures.classify(note["fields"]["message"])
-        if not any(failure == finding.evidence["failure"] for finding in logged):
+        if not any(failure == traits_of(finding).subject for finding in logged):
             yield _exception(data, card, note, failure, alone=len(causes) == 1)
 
 
@@ -87,7 +104,10 @@ def _lost_host(
         message,
         "Look for a preemption, an out-of-memory kill or a restart on that machine, "
         "and read `tpuobs logs`.",
-        {"lost_ranks": [card.rank for card in lost], "seconds_alive_after_last_common_step": lived},
+        LostEvidence(
+            lost_ranks=[card.rank for card in lost], seconds_alive_after_last_common_step=lived
+        ),
+        traits=Traits(rank_may_change=True),
         step=step,
         seconds_lost=data.cost_of_the_ending or None,
     ).on(first)
@@ -107,7 +127,8 @@ def _exception(
         data.severity_of_an_ending,
         f"{subject} failed with {fields['type']}: {_headline(fields['message'])}",
         failures.ADVICE.get(failure or "", "`tpuobs show` prints the traceback."),
-        {"failure": failure, "traceback": fields.get("traceback")},
+        ExceptionEvidence(failure=failure, traceback=fields.get("traceback")),
+        traits=Traits(subject=failure),
         step=note["step"],
         seconds_lost=data.cost_of_the_ending or None,
     ).on(card if alone else None)
@@ -127,6 +148,7 @@ def _runtime_failures(data: AttemptData) -> Iterator[Finding]:
             "warning" if survived else data.severity_of_an_ending,
             f"{where}, libtpu reported: {_headline(note['fields']['message'])}",
             failures.ADVICE.get(failure, "Read `tpuobs logs`."),
-            {"failure": failure, "hosts": hosts[:16], "reports": len(reports)},
+            RuntimeEvidence(failure=failure, hosts=hosts[:16], reports=len(reports)),
+            traits=Traits(subject=failure),
             step=note["step"],
         ).on(card if len(hosts) == 1 else None)

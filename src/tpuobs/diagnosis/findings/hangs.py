@@ -4,20 +4,43 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from tpuobs.diagnosis.findings.base import AttemptData, Finding, who
+from tpuobs.diagnosis.findings.base import AttemptData, Finding, Traits, who
 from tpuobs.model import formatting
 from tpuobs.model.records import Card
 from tpuobs.reading.journals import Journal
 
 _LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|^<frozen")
 _FROZEN = "frozen, or holding the GIL"
+_ONE_HOST_ADVICE = "Read that host's stack, and `tpuobs logs`. Nothing has been killed."
+_ALL_HOSTS_ADVICE = (
+    "All hosts wait alike, as on a faulty link or a mismatched collective. Read `tpuobs logs`."
+)
+_MOST_HOSTS = 8
+# Ranks that stop within this many strides of each other are in one hang.
+_SAME_HANG_STRIDES = 8
+
+
+class StackGroup(TypedDict):
+    """The ranks that are stuck at one place."""
+
+    where: str
+    ranks: list[int]
+    dispatched: int | None
+    stack: list[str]
+
+
+class HangEvidence(TypedDict):
+    ended: bool
+    groups: list[StackGroup]
+    silent_ranks: list[int]
+    cores: NotRequired[dict[str, Any]]  # the TPU cores' state, by host
 
 
 @dataclass
@@ -80,7 +103,7 @@ def _episodes(data: AttemptData) -> list[list[Stuck]]:
     episodes: list[dict[str, Stuck]] = []
     previous = -np.inf
     for stuck in sorted([*reports, *_frozen_for_good(data)], key=lambda stuck: stuck.completed):
-        if stuck.completed - previous > 8 * stuck.card.stride:
+        if stuck.completed - previous > _SAME_HANG_STRIDES * stuck.card.stride:
             episodes.append({})
         episodes[-1].setdefault(stuck.card.writer, stuck)
         previous = stuck.completed
@@ -88,37 +111,31 @@ def _episodes(data: AttemptData) -> list[list[Stuck]]:
 
 
 def _odd_one_out(stuck: list[Stuck], silent: list[Card]) -> Card | None:
+    """The rank that the first of these signs singles out."""
     if len(stuck) + len(silent) == 1:
         return stuck[0].card
-    places = defaultdict(list)
-    for one in stuck:
-        places[one.place].append(one.card)
-    steps = [one.dispatched for one in stuck if one.dispatched is not None]
-    for suspects in (
-        [one.card for one in stuck if one.frozen],
-        # Its heartbeat stopped while the others' watchdogs were still waiting.
-        [
-            card
-            for card in silent
-            if card.seen - (card.progressed or card.opened) < 0.5 * stuck[0].seconds
-        ],
-        [cards[0] for cards in places.values() if len(cards) == 1] if len(places) == 2 else [],
-        [
-            one.card
-            for one in stuck
-            if one.dispatched == min(steps, default=0) < max(steps, default=0)
-        ],
-        [one.card for one in stuck if not one.waits_in_jax] if len(stuck) > 1 else [],
-    ):
+    frozen = [one.card for one in stuck if one.frozen]
+    # Its heartbeat stopped while the others' watchdogs were still waiting.
+    went_quiet = [
+        card
+        for card in silent
+        if card.seen - (card.progressed or card.opened) < 0.5 * stuck[0].seconds
+    ]
+    places = Counter(one.place for one in stuck)
+    elsewhere = [one.card for one in stuck if len(places) == 2 and places[one.place] == 1]
+    steps = {one.dispatched for one in stuck if one.dispatched is not None}
+    behind = [one.card for one in stuck if len(steps) > 1 and one.dispatched == min(steps)]
+    outside_jax = [one.card for one in stuck if len(stuck) > 1 and not one.waits_in_jax]
+    for suspects in (frozen, went_quiet, elsewhere, behind, outside_jax):
         if len(suspects) == 1:
             return suspects[0]
     return None
 
 
-def _groups(stuck: list[Stuck]) -> list[dict[str, Any]]:
-    groups: dict[str, dict[str, Any]] = {}
+def _groups(stuck: list[Stuck]) -> list[StackGroup]:
+    groups: dict[str, StackGroup] = {}
     for one in sorted(stuck, key=lambda one: one.card.rank):
-        blank = {"where": one.place, "ranks": [], "dispatched": one.dispatched, "stack": one.stack}
+        blank = StackGroup(where=one.place, ranks=[], dispatched=one.dispatched, stack=one.stack)
         groups.setdefault(one.place, blank)["ranks"].append(one.card.rank)
     return sorted(groups.values(), key=lambda group: len(group["ranks"]))
 
@@ -128,7 +145,9 @@ def _is_excused(data: AttemptData, stuck: list[Stuck], silent: list[Card], step:
     if not all(one.ended for one in stuck):
         return any(card.phase not in (None, "data") and not card.closed for card in silent)
     reference = data.ledger.aligned.reference
-    near = np.abs(reference.step - step) <= 8 * stuck[0].card.stride + reference.steps
+    near = (
+        np.abs(reference.step - step) <= _SAME_HANG_STRIDES * stuck[0].card.stride + reference.steps
+    )
     return bool(near.any()) and not data.ledger.row("stalled")[near].any()
 
 
@@ -153,22 +172,17 @@ def find(data: AttemptData) -> Iterator[Finding]:
             for j in data.sidecars
             for n in j.events("core_states")
         }
+        silent_ranks = [card.rank for card in silent]
+        evidence = HangEvidence(ended=ended, groups=_groups(stuck), silent_ranks=silent_ranks)
+        if cores:
+            evidence["cores"] = dict([*cores.items()][:_MOST_HOSTS])
         yield Finding(
             "hang",
             "warning" if ended else data.severity_of_an_ending,
             message,
-            "Read that host's stack, and `tpuobs logs`. Nothing has been killed."
-            if odd
-            else (
-                "All hosts wait alike, as on a faulty link or a mismatched collective. "
-                "Read `tpuobs logs`."
-            ),
-            {
-                "ended": ended,
-                "groups": _groups(stuck),
-                "silent_ranks": [card.rank for card in silent],
-            }
-            | ({"cores": dict([*cores.items()][:8])} if cores else {}),
+            _ONE_HOST_ADVICE if odd else _ALL_HOSTS_ADVICE,
+            evidence,
             step=step + 1,
             seconds_lost=seconds,
+            traits=Traits(rank_may_change=True, is_over=ended, silent_ranks=tuple(silent_ranks)),
         ).on(odd)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypedDict
 
 import numpy as np
 
-from tpuobs.diagnosis.findings.base import AttemptData, Finding, stretches
+from tpuobs.diagnosis.findings.base import AttemptData, Finding, Traits, stretches
 from tpuobs.model.formatting import json_number
 from tpuobs.model.records import Column
 from tpuobs.reading.history import is_own
@@ -18,14 +19,26 @@ _DEVIATIONS, _RISE = 10, 0.25
 _MOST = 5
 
 
+class NonFiniteEvidence(TypedDict):
+    series: str
+    value: float | str
+    recovered: bool
+
+
+class SpikeEvidence(TypedDict):
+    series: str
+    before: float
+    peak: float
+
+
 def find(data: AttemptData) -> Iterator[Finding]:
     loss = Column(data.history.loss or "")
     broken = list(_non_finite(data, loss))
     yield from broken or _other_non_finite(data)
     if journal := next((journal for journal in data.trainers if loss in journal.blocks), None):
         steps, _, values = journal.column(loss)
-        spikes = sorted(_spikes(data, loss.name, steps, values), key=lambda f: -f.evidence["peak"])
-        for spike in spikes[:_MOST]:
+        spikes = sorted(_spikes(data, loss.name, steps, values), key=lambda found: -found[0])
+        for _, spike in spikes[:_MOST]:
             if not any(0 <= (f.step or 0) - (spike.last_step or 0) <= _BLOCK for f in broken):
                 yield spike
 
@@ -52,7 +65,8 @@ def _non_finite(data: AttemptData, loss: Column) -> Iterator[Finding]:
                 + ("has stayed so." if lasts else f"recovered after step {last:.0f}."),
                 "Resume from an earlier checkpoint with a lower rate or clipping, "
                 "and look at that batch.",
-                {"series": loss.name, "value": value, "recovered": not lasts},
+                NonFiniteEvidence(series=loss.name, value=value, recovered=not lasts),
+                traits=Traits(subject=loss.name),
                 step=int(first),
                 last_step=int(last),
                 seconds_lost=_time_of(data, first, last),
@@ -78,14 +92,18 @@ def _other_non_finite(data: AttemptData) -> Iterator[Finding]:
             step, value = int(steps[finite[-1] + 1]), json_number(float(values[-1]))
             message = f"{column} has been {value} since step {step}."
             advice = "Look for a division by zero or an overflow before it reaches the loss."
-            evidence = {"series": str(column), "value": value, "recovered": False}
-            yield Finding("non_finite", "warning", message, advice, evidence, step=step).on(
-                journal.card
-            )
+            evidence = NonFiniteEvidence(series=str(column), value=value, recovered=False)
+            traits = Traits(subject=str(column))
+            yield Finding(
+                "non_finite", "warning", message, advice, evidence, step=step, traits=traits
+            ).on(journal.card)
             return
 
 
-def _spikes(data: AttemptData, name: str, steps: Floats, values: Floats) -> Iterator[Finding]:
+def _spikes(
+    data: AttemptData, name: str, steps: Floats, values: Floats
+) -> Iterator[tuple[float, Finding]]:
+    """Each spike, with its peak."""
     steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
     if len(values) <= _BLOCK:
         return
@@ -103,14 +121,18 @@ def _spikes(data: AttemptData, name: str, steps: Floats, values: Floats) -> Iter
     for stretch in stretches(flags, 1, bridge=_BLOCK):
         before, peak = float(level[judged_by[stretch.start]]), float(values[_BLOCK:][stretch].max())
         first, last = steps[_BLOCK:][[stretch.start, stretch.stop - 1]]
-        yield Finding(
-            "loss_spike",
-            "warning",
-            f"{name} jumped from about {before:.4g} to {peak:.4g} at step {first:.0f}.",
-            "Look at the batches and the gradient norm there. If it does not recover, "
-            "resume from before it.",
-            {"series": name, "before": before, "peak": peak},
-            step=int(first),
-            last_step=int(last),
-            seconds_lost=_time_of(data, first, last),
+        yield (
+            peak,
+            Finding(
+                "loss_spike",
+                "warning",
+                f"{name} jumped from about {before:.4g} to {peak:.4g} at step {first:.0f}.",
+                "Look at the batches and the gradient norm there. If it does not recover, "
+                "resume from before it.",
+                SpikeEvidence(series=name, before=before, peak=peak),
+                traits=Traits(subject=name),
+                step=int(first),
+                last_step=int(last),
+                seconds_lost=_time_of(data, first, last),
+            ),
         )

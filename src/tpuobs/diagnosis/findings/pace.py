@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpuobs.diagnosis.findings.base import AttemptData, Finding, stretches, who
 from tpuobs.diagnosis.ranks import Timing
-from tpuobs.model import catalogue, formatting, thresholds
+from tpuobs.model import catalogue, formatting, rules
 from tpuobs.model.records import Column
 from tpuobs.reading.history import merged
 from tpuobs.reading.journals import Floats
 
-# As shares of a step: a healthy rank's gap exceeds its peers' by 1.5% at most.
-_STRAGGLER = 0.04
+# The share of a step that unmarked host work may take before it is reported.
 _UNMARKED_GAP = 0.2
 _SLOWDOWN = 1.25
-# Below a millisecond a step, a gap is Python's own overhead.
-_LEAST_GAP = 0.001
 _ROWS_PER_BLOCK = 10
 _LOADER_ADVICE = "Prefetch on a background thread, add loader workers, or move the data nearer."
+
+
+class StragglerEvidence(TypedDict):
+    gap_over_peers: float
+    data_wait: NotRequired[float]
+    peers_data_wait: NotRequired[float]
+
+
+class InputEvidence(TypedDict):
+    idle_a_step: float
+    share: float
+
+
+class SlowdownEvidence(TypedDict):
+    step_time_before: float
 
 
 class Blocks:
@@ -30,7 +43,8 @@ class Blocks:
     def __init__(self, data: AttemptData) -> None:
         self.aligned = aligned = data.ledger.aligned
         reference = aligned.reference
-        usable = np.flatnonzero((reference.steps > 0) & ~data.is_captured(reference.step))[1:]
+        is_usable = (reference.steps > 0) & ~data.is_captured(reference.step)
+        usable = np.flatnonzero(is_usable & aligned.reported_by_all)[1:]
         size = min(_ROWS_PER_BLOCK, max(3, len(usable) // 4))
         self.rows = usable[: len(usable) - len(usable) % size].reshape(-1, size)
         self.steps = reference.steps[self.rows]
@@ -43,6 +57,8 @@ class Blocks:
         return np.asarray(np.median(amounts[self.rows] / self.steps, axis=1))
 
     def by_rank(self, name: str) -> Floats:
+        """A row for each rank, and a column for each block."""
+
         def one(timing: Timing) -> Floats:
             amounts = timing.data_wait if name == "data_wait" else timing.phases.get(name)
             return (
@@ -52,10 +68,6 @@ class Blocks:
             )
 
         return np.stack([one(timing) for timing in self.aligned.ranks])
-
-    def worth_noting(self, share: float) -> Floats:
-        """The gap that is that share of a step. A block that was all named phases has none."""
-        return np.where(self.step_time > 0, np.maximum(share * self.step_time, _LEAST_GAP), np.inf)
 
     def episodes(self, flags: NDArray[np.bool_], least: int = 2) -> Iterator[slice]:
         return stretches(flags, least, bridge=1)
@@ -69,7 +81,8 @@ class Blocks:
         finding.seconds_lost = float(
             np.sum(np.maximum(lost_a_step[blocks], 0) * self.steps[blocks].sum(axis=1))
         )
-        finding.evidence["step_time"] = float(np.median(self.step_time[blocks]))
+        step_time = float(np.median(self.step_time[blocks]))
+        finding.evidence = {**finding.evidence, "step_time": step_time}
         return finding
 
 
@@ -83,25 +96,23 @@ def find(data: AttemptData) -> Iterator[Finding]:
     if len(blocks.rows) < 2:
         return
     loading, other, wait = map(blocks.by_rank, ("data", "other", "data_wait"))
-    least = blocks.worth_noting(_STRAGGLER)
-    gap_excess = _over_peers(loading + other)
-    # Where every loader is slow, one rank's gap can still stand out. Its wait then does not.
-    by_loader = (_over_peers(loading) > least) & (_over_peers(wait) > 0.5 * gap_excess)
-    straggles = (gap_excess > least) & (by_loader | (_over_peers(other) > least))
+    excess = rules.Excess(*map(_over_peers, (loading + other, loading, other, wait)))
+    by_loader = rules.loader_straggles(excess, blocks.step_time)
+    straggles = rules.straggles(excess, blocks.step_time)
     explained = np.zeros(len(blocks.rows), dtype=bool)
     for index in np.flatnonzero(straggles.any(axis=1)):
         for episode in blocks.episodes(straggles[index]):
             explained[episode] = True
-            waits = (wait[index], wait[index] - _over_peers(wait)[index])
+            waits = (wait[index], wait[index] - excess.wait[index])
             loader = waits if by_loader[index, episode].mean() >= 0.5 else None
-            yield _straggler(blocks, episode, int(index), gap_excess[index], loader)
+            yield _straggler(blocks, episode, int(index), excess.gap[index], loader)
 
     is_marked = any(timing.data_wait is not None for timing in blocks.aligned.ranks)
     gaps = loading if is_marked else other
     # What a straggler costs is its own finding. What all ranks lose besides is this one.
     starved = np.where(explained, (gaps - _over_peers(gaps))[0], gaps.max(axis=0))
-    share = thresholds.INPUT_BOUND if is_marked else _UNMARKED_GAP
-    for episode in blocks.episodes(starved > blocks.worth_noting(share)):
+    share = rules.INPUT_BOUND if is_marked else _UNMARKED_GAP
+    for episode in blocks.episodes(rules.is_notable_gap(starved, blocks.step_time, share)):
         explained[episode] = True
         yield _input_bound(blocks, episode, starved, is_marked)
     yield from _slowdowns(data, blocks, explained)
@@ -115,10 +126,10 @@ def _straggler(
     message = (
         f"Every step waits {formatting.duration(gap)} ({share:.0%} of the step) for {who(card)}"
     )
-    evidence = {"gap_over_peers": gap}
+    evidence = StragglerEvidence(gap_over_peers=gap)
     if loader:
         own, peers = (float(np.median(wait[episode])) for wait in loader)
-        evidence |= {"data_wait": own, "peers_data_wait": peers}
+        evidence["data_wait"], evidence["peers_data_wait"] = own, peers
         message += (
             f", whose loader takes {formatting.duration(own)} against {formatting.duration(peers)}."
         )
@@ -147,7 +158,7 @@ def _input_bound(blocks: Blocks, episode: slice, starved: Floats, is_marked: boo
         else "Wrap the loader in run.batches(loader) to see if it is the cause."
     )
     finding = Finding(
-        "input_bound", "warning", message, advice, {"idle_a_step": idle, "share": share}
+        "input_bound", "warning", message, advice, InputEvidence(idle_a_step=idle, share=share)
     )
     only = blocks.aligned.ranks[0].journal.card if len(blocks.aligned.ranks) == 1 else None
     return blocks.describe(finding.on(only), episode, starved)
@@ -161,14 +172,16 @@ def _slowdowns(
     held = np.maximum(np.maximum(times[:-2], times[1:-1]), times[2:])
     best = np.concatenate([np.full(3, np.inf), np.minimum.accumulate(held)])[: len(times)]
     beside = np.convolve(explained, [1, 1, 1], "same")[: len(times)] > 0
-    slower = (times > _SLOWDOWN * best) & (times - best > 2 * _LEAST_GAP) & ~beside
+    slower = (times > _SLOWDOWN * best) & (times - best > 2 * rules.LEAST_GAP) & ~beside
     for episode in blocks.episodes(slower, least=3):
         now, before = float(np.median(times[episode])), float(best[episode.start])
         message = f"Steps went from {formatting.duration(before)} to {formatting.duration(now)}."
         advice = (
             "Capture a profile with `tpuobs profile capture`, and compare it with an earlier one."
         )
-        finding = Finding("slowdown", "warning", message, advice, {"step_time_before": before})
+        finding = Finding(
+            "slowdown", "warning", message, advice, SlowdownEvidence(step_time_before=before)
+        )
         blocks.describe(finding, episode, times - best)
         if not _did_more_work(data, finding):
             yield finding

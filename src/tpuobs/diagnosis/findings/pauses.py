@@ -4,17 +4,30 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TypedDict
 
 import numpy as np
 
-from tpuobs.diagnosis.findings.base import AttemptData, Finding
-from tpuobs.model import formatting, thresholds
-from tpuobs.model.records import Note
+from tpuobs.diagnosis.findings.base import AttemptData, Finding, Traits
+from tpuobs.model import formatting, rules
+from tpuobs.model.records import Card
 from tpuobs.reading.journals import Journal
 
 # Shares of the time spent stepping.
-_COSTLY_COMPILATION, _COSTLY_SAVES, _COSTLY_ODD_SAVE = 0.02, 0.05, 0.01
+_COSTLY_SAVES, _COSTLY_ODD_SAVE = 0.05, 0.01
 _LEAST_SAVE_STEPS, _LEAST_SAVE_SECONDS = 5, 0.25
+
+
+class RecompilationEvidence(TypedDict):
+    function: str
+    compilations: int
+    steps: list[int]
+
+
+class SaveEvidence(TypedDict):
+    stalls: int
+    longest: float
+    share: float
 
 
 def find(data: AttemptData) -> Iterator[Finding]:
@@ -23,54 +36,57 @@ def find(data: AttemptData) -> Iterator[Finding]:
     yield from _slow_saves(data, stepping)
 
 
-def _repeats(journal: Journal) -> dict[str, list[Note]]:
-    """A second compilation at the very next step, once shardings have settled, is usual."""
+def _repeats(journal: Journal) -> dict[str, list[rules.Compilation]]:
     first_steps: dict[str, int] = {}
     repeats = defaultdict(list)
     for note in journal.events("compile"):
-        step = max(journal.card.first_step or 0, note["step"] or 0)
-        if step > first_steps.setdefault(note["fields"]["function"], step) + 1:
-            repeats[note["fields"]["function"]].append(note)
+        function, step = (
+            note["fields"]["function"],
+            max(journal.card.first_step or 0, note["step"] or 0),
+        )
+        if rules.is_recompilation(step, first_steps.setdefault(function, step)):
+            repeats[function].append(rules.Compilation(function, step, note["fields"]["seconds"]))
     return repeats
 
 
-def _cost(notes: list[Note]) -> float:
-    return float(sum(note["fields"]["seconds"] for note in notes))
+def _cost(repeats: list[rules.Compilation]) -> float:
+    return sum(repeat.seconds for repeat in repeats)
 
 
 def _recompilations(data: AttemptData, stepping: float) -> Iterator[Finding]:
-    by_function = defaultdict(list)
+    by_function: dict[str, list[tuple[Card, list[rules.Compilation]]]] = defaultdict(list)
     for journal in data.trainers:
-        for function, notes in _repeats(journal).items():
-            by_function[function].append((_cost(notes), journal.card, notes))
+        for function, repeats in _repeats(journal).items():
+            by_function[function].append((journal.card, repeats))
+    worst_ranks = [max(ranks, key=lambda rank: _cost(rank[1])) for ranks in by_function.values()]
     reported: list[tuple[set[int], Finding]] = []
-    for function, ranks in sorted(
-        by_function.items(), key=lambda item: -max(r[0] for r in item[1])
-    ):
-        seconds, card, notes = max(ranks, key=lambda rank: rank[0])
-        steps = {note["step"] for note in notes}
+    for card, repeats in sorted(worst_ranks, key=lambda rank: -_cost(rank[1])):
+        steps = {repeat.step for repeat in repeats}
         # One new shape recompiles every small function that sees it too.
-        if same := next(
-            (found for theirs, found in reported if len(steps & theirs) > len(steps) / 2), None
-        ):
-            same.seconds_lost = (same.seconds_lost or 0) + seconds
-        elif (
-            len(steps) >= thresholds.RECOMPILATIONS and seconds > 1e-3 * stepping
-        ) or seconds > max(1.0, _COSTLY_COMPILATION * stepping):
-            times = formatting.plural(len(notes), "more time")
-            finding = Finding(
-                "recompilation",
-                "warning",
-                f"{function} was compiled {times}, which took {formatting.duration(seconds)}.",
-                "Pad inputs to fixed shapes, and keep static arguments constant. "
-                "JAX_EXPLAIN_CACHE_MISSES=1 says what changed.",
-                {"function": function, "compilations": len(notes), "steps": sorted(steps)[:20]},
-                step=min(steps),
-                last_step=max(steps),
-                seconds_lost=seconds,
-            )
-            reported.append((steps, finding.on(card if len(ranks) == 1 else None)))
+        same = [found for theirs, found in reported if len(steps & theirs) > len(steps) / 2]
+        if same:
+            same[0].seconds_lost = (same[0].seconds_lost or 0) + _cost(repeats)
+        elif rules.keeps_recompiling(repeats, stepping):
+            is_one_rank = len(by_function[repeats[0].function]) == 1
+            reported.append((steps, _recompilation(repeats).on(card if is_one_rank else None)))
     return (finding for _, finding in reported)
+
+
+def _recompilation(repeats: list[rules.Compilation]) -> Finding:
+    function, seconds = repeats[0].function, _cost(repeats)
+    steps, times = sorted({r.step for r in repeats}), formatting.plural(len(repeats), "more time")
+    return Finding(
+        "recompilation",
+        "warning",
+        f"{function} was compiled {times}, which took {formatting.duration(seconds)}.",
+        "Pad inputs to fixed shapes, and keep static arguments constant. "
+        "JAX_EXPLAIN_CACHE_MISSES=1 says what changed.",
+        RecompilationEvidence(function=function, compilations=len(repeats), steps=steps[:20]),
+        step=steps[0],
+        last_step=steps[-1],
+        seconds_lost=seconds,
+        traits=Traits(subject=function),
+    )
 
 
 def _slow_saves(data: AttemptData, stepping: float) -> Iterator[Finding]:
@@ -103,11 +119,9 @@ def _slow_saves(data: AttemptData, stepping: float) -> Iterator[Finding]:
         "warning",
         f"{count} held training up for {formatting.duration(lost)}; the longest took {longest}.",
         "Save asynchronously, less often, and to a bucket in the slice's region.",
-        {
-            "stalls": int(long.sum()),
-            "longest": float(stalls[worst]),
-            "share": lost / max(stepping, lost),
-        },
+        SaveEvidence(
+            stalls=int(long.sum()), longest=float(stalls[worst]), share=lost / max(stepping, lost)
+        ),
         step=int(reference.step[worst] - reference.steps[worst]),
         seconds_lost=lost,
     ).on(aligned.ranks[int(np.argmax(by_rank))].journal.card if stands_out else None)

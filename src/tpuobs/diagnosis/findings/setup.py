@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TypedDict
 
 from tpuobs.diagnosis.findings.base import AttemptData, Finding, who
 from tpuobs.model.records import Card
 from tpuobs.reading.history import combined_notes
 
 _ALIKE_FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+
+class BackendEvidence(TypedDict):
+    backend: str
+    ranks: list[int]
+
+
+# For each fact that differs, the ranks that have each value of it.
+MismatchEvidence = dict[str, dict[str, list[int]]]
 
 
 def find(data: AttemptData) -> Iterator[Finding]:
@@ -22,7 +32,7 @@ def find(data: AttemptData) -> Iterator[Finding]:
             f"JAX ran on {backend}, though {who(card)} is a TPU host.",
             "Run `tpuobs check` there: libtpu may be missing, "
             "or another process may hold the chips.",
-            {"backend": backend, "ranks": [card.rank for card, _ in fell_back]},
+            BackendEvidence(backend=backend, ranks=[card.rank for card, _ in fell_back]),
             seconds_lost=card.seen - card.started,
         ).on(card)
     yield from _mismatch(data)
@@ -50,14 +60,15 @@ def _mismatch(data: AttemptData) -> Iterator[Finding]:
     name, values = next(iter(differing.items()))
     (rare, few), *_, (usual, most) = sorted(values.items(), key=lambda item: len(item[1]))
     odd = few[0] if len(few) == 1 < len(most) else None
+    evidence: MismatchEvidence = {
+        fact: {value: [card.rank for card in cards][:16] for value, cards in by_value.items()}
+        for fact, by_value in differing.items()
+    }
     yield Finding(
         "host_mismatch",
         "warning",
         f"Hosts differ in {', '.join(differing)}: {who(few[0])} has {name} {rare}, "
         f"and {who(most[0])} has {usual}.",
         "Hosts that compile different programs hang or diverge. Give all the same image and flags.",
-        {
-            name: {v: [c.rank for c in cards][:16] for v, cards in by.items()}
-            for name, by in differing.items()
-        },
+        evidence,
     ).on(odd)

@@ -7,12 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from tpuobs.model import thresholds
+from tpuobs.model import rules
 from tpuobs.recording.emitter import Emitter
 from tpuobs.recording.snapshot import LoopSnapshot, Written
 
 _WINDOW_SECONDS, _WINDOW_STEPS = 10.0, 10
 _RECENT_SECONDS = 600.0
+_MOST_COMPILATIONS = 1000
 
 
 class SelfCheck:
@@ -23,13 +24,21 @@ class SelfCheck:
         self._raised: set[str] = set()
         self._window: tuple[Mapping[str, float], int] | None = None  # totals and step at its start
         self._non_finite_losses = 0
-        self._compiles: deque[tuple[float, str, int]] = deque(maxlen=1000)
+        self._first_compiled: dict[str, int | None] = {}  # the step, by function
+        self._repeats: deque[tuple[float, rules.Compilation]] = deque(maxlen=_MOST_COMPILATIONS)
 
-    def compiled(self, function: str) -> None:
+    def compiled(self, function: str, seconds: float) -> None:
         loop = self._snapshot()
-        step, first = loop.step, loop.written.first_step
-        if step is not None and first is not None and step > first + 1:
-            self._compiles.append((time.monotonic(), function, step))
+        # The writer may not yet have seen the first step.
+        first_step = loop.written.first_step if loop.written.first_step is not None else loop.step
+        if len(self._first_compiled) < _MOST_COMPILATIONS:
+            self._first_compiled.setdefault(function, loop.step)
+        first = self._first_compiled.get(function, loop.step)
+        first = first_step if first is None else first
+        if loop.step is not None and first is not None and rules.is_recompilation(loop.step, first):
+            self._repeats.append(
+                (time.monotonic(), rules.Compilation(function, loop.step, seconds))
+            )
 
     def look(self) -> None:
         written = self._snapshot().written
@@ -38,13 +47,18 @@ class SelfCheck:
             "non_finite",
             written.non_finite_losses > before or not math.isfinite(written.latest_loss or 0),
         )
-        steps_by_function: dict[str, set[int]] = {}
-        for at, function, step in self._compiles.copy():
-            if at > time.monotonic() - _RECENT_SECONDS:
-                steps_by_function.setdefault(function, set()).add(step)
-        most = max(map(len, steps_by_function.values()), default=0)
-        self._set("recompilation", most >= thresholds.RECOMPILATIONS)
+        self._look_at_compilations(written)
         self._look_at_input(written)
+
+    def _look_at_compilations(self, written: Written) -> None:
+        by_function: dict[str, list[rules.Compilation]] = {}
+        for at, repeat in self._repeats.copy():
+            if at > time.monotonic() - _RECENT_SECONDS:
+                by_function.setdefault(repeat.function, []).append(repeat)
+        stepping = sum(written.seconds.values()) - written.seconds.get("startup", 0.0)
+        stepping = min(stepping, _RECENT_SECONDS)
+        is_raised = any(rules.keeps_recompiling(own, stepping) for own in by_function.values())
+        self._set("recompilation", is_raised)
 
     def _look_at_input(self, written: Written) -> None:
         totals, step = written.seconds, written.completed
@@ -56,7 +70,9 @@ class SelfCheck:
             for name in ("data", "productive", "other")
         }
         if sum(spent.values()) >= _WINDOW_SECONDS and abs(step - first) >= _WINDOW_STEPS:
-            self._set("input_bound", spent["data"] / sum(spent.values()) > thresholds.INPUT_BOUND)
+            steps = abs(step - first)
+            idle, step_time = spent["data"] / steps, sum(spent.values()) / steps
+            self._set("input_bound", rules.is_notable_gap(idle, step_time, rules.INPUT_BOUND))
             self._window = (totals, step)
 
     def _set(self, kind: str, is_raised: bool) -> None:
