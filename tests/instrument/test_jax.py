@@ -26,7 +26,7 @@ def floats_with_a_slow_loader(step_function, state, **settings):
             state, loss = step_function(state)
             run.log({"loss": float(loss)}, step)
     seconds = tpuobs.load(run.id).diagnose().seconds
-    return shown(run)["evidence"], seconds["productive"] < seconds["other"]
+    return shown(run)["evidence"], 0.4 < seconds["productive"] < seconds["other"]
 
 
 @pytest.mark.parametrize("kind", ["jit", "compiled", "callback", "donated", "after debug_nans"])

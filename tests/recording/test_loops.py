@@ -1,5 +1,6 @@
 """Loops as other people write them. benchmarks/real_loops.py measures how close the times are."""
 
+import itertools
 import math
 import time
 import weakref
@@ -74,6 +75,36 @@ def test_steps_that_start_again_each_epoch_hide_no_value(capsys, marks, first):
     assert points(run, "val_accuracy")[0] == [0, 1, 2]
     assert seconds(run)["redone"] == 0
     assert capsys.readouterr().err.count("new epoch") == 1
+
+
+def test_pending_step_arrays_that_start_again_hide_no_value(device):
+    state = device.warmed_up()
+    with tpuobs.run() as run:
+        for step in [*range(4)] * 3:
+            state, number = device.step(state, 0.05, float(step))
+            run.log({"loss": 1.0}, number)
+    assert points(run, "loss")[0] == [*range(12)]
+
+
+def test_a_mean_loss_for_each_epoch_does_not_take_the_clock_but_a_later_stages_loss_does(capsys):
+    with tpuobs.run() as run:
+        for step in range(20):
+            run.log({"pretrain/loss" if step < 15 else "finetune/loss": 1.0}, step)
+            if step % 5 == 4:
+                run.log({"loss": 1.0}, step // 5)
+    assert (points(run, "loss")[0], tpuobs.runs()[0].last_step) == ([0, 1, 2, 3], 19)
+    assert "new epoch" not in capsys.readouterr().err
+
+
+def test_the_save_that_a_rollback_returns_to_was_not_redone():
+    with tpuobs.run() as run:
+        for step in [*range(8), *range(5, 8)]:
+            with run.step(step):
+                time.sleep(0.02)
+            if step == 4:
+                with run.phase("checkpoint"):
+                    time.sleep(0.5)
+    assert seconds(run)["checkpoint"] >= 0.5
 
 
 def test_a_return_to_the_first_step_after_a_restore_is_a_rollback():
@@ -243,15 +274,20 @@ class Position:
         return self.index
 
 
-def test_batches_keeps_the_loaders_length_attributes_and_passes():
+def test_batches_keeps_the_loaders_length_attributes_and_passes(capsys):
     loader = Loader()
     with tpuobs.run() as run:
         batches = run.batches(loader)
         batches.epoch = 4
         assert (len(batches), loader.epoch, [*batches], [*batches]) == (3, 4, [1, 2, 3], [1, 2, 3])
         iterator = iter(batches)
-        assert (next(iterator), iterator.get_state(), [*batches]) == (1, 1, [2, 3])
-        assert isinstance(run.batches(Position()), Position)
+        assert (next(iterator), iterator.get_state(), [*batches]) == (1, 1, [1, 2, 3])
+        assert isinstance(iterator, Position)
+        assert [len([*zip(range(3), batches, strict=False)]) for _ in range(3)] == [3, 3, 3]
+        assert (next(batches), [*batches], [*batches]) == (1, [2, 3], [1, 2, 3])
+        assert "starts again" not in capsys.readouterr().err
+        assert [[*itertools.islice(batches, 2)] for _ in range(2)] == [[1, 2], [1, 2]]
+        assert "starts again" in capsys.readouterr().err
         assert not hasattr(run.batches(iter([])), "__len__")
 
 

@@ -118,10 +118,11 @@ def simulate(shape):
         ends[number] = turn(job, shape, number)
         if shape.evals and number % 25 == 24:
             evaluate(job, shape, number * shape.scan)
-        if shape.saves and number % 33 == 32:
+        if shape.saves and number % 30 == 29:
             with job.phase("checkpoint"):
                 job.wait()
                 job.work(4 * shape.length * MS, "checkpoint")
+            ends[number] = job.now  # the save that a rollback returns to is not run again
         if shape.stalls and number % 10 == 6:
             # What ends under a held GIL is placed by its usual duration, so each program must have
             # been seen to end once. docs/timing.md gives this limit.

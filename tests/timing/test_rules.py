@@ -1,6 +1,7 @@
 """Single timing rules, and the fallbacks for when JAX's programs cannot be seen."""
 
 import contextlib
+import itertools
 
 import pytest
 
@@ -108,8 +109,7 @@ def test_a_loss_that_is_logged_one_step_late(marks):
     job.log(STEPS - 1, pending=False)
     job.finish()
     assert job.step_times == pytest.approx([0.1] * len(job.step_times), abs=0.002)
-    # With no marks, the extra call before the first loss cannot be told from a warm-up.
-    assert job.seconds["productive"] == pytest.approx((STEPS - (not marks)) * 0.1, abs=0.01)
+    assert job.seconds["productive"] == pytest.approx(STEPS * 0.1, abs=0.01)
 
 
 def test_each_batch_of_a_step_may_be_marked_and_logged():
@@ -172,7 +172,9 @@ def test_a_running_total_of_tokens_is_not_taken_for_a_steps_amount():
     assert tokens_a_step(range(500, 10_001, 500)) == [500] * 12
     assert tokens_a_step([*range(500, 10_001, 500)] * 2) == [500] * 31  # it starts again each epoch
     # Either a ramp of the batch size or a total from an earlier attempt, until it levels off.
-    assert tokens_a_step([*range(9000, 10_000, 50), 9950, 9950]) == [9950, 9950]
+    assert tokens_a_step([*range(9000, 10_000, 50), *[9950] * 9]) == [9950, 9950]
+    assert set(tokens_a_step([*range(500, 3001, 500)] * 4)) == {500}
+    assert set(tokens_a_step([500, 1000, 1000, *range(1500, 9000, 500)])) == {500}
 
 
 @pytest.mark.parametrize(
@@ -190,3 +192,51 @@ def test_the_order_in_which_names_are_taken_for_the_loss(best_first):
     assert [series_names.loss_rank(name) for name in ("loss_scale", "gloss", "lossless")] == [
         None
     ] * 3
+
+
+def test_an_update_at_every_fourth_step_of_an_unmarked_loop_is_training():
+    def update(job, step):
+        if step % 4 == 3:
+            job.dispatch("apply", STEP)
+
+    job = Job()
+    for step in range(STEPS):
+        job.dispatch("gradients", STEP)
+        update(job, step)
+        job.log(step)
+    assert job.finish().seconds["productive"] == pytest.approx(12.6, abs=0.11)  # but for the first
+
+
+def test_an_unnamed_eval_at_each_of_a_loops_rare_logs_is_not_training():
+    def score(job, step):
+        for _ in range(20):
+            job.dispatch("program 2", STEP)
+
+    job = train("programs", marks=False, every=10, after=score)
+    assert job.figures["perf/step_time"] == pytest.approx(0.1, rel=0.01)
+
+
+def test_a_rollback_by_one_rare_log_is_seen():
+    job = train("programs", marks=False, every=5, steps=[*range(21), *range(11, 41)])
+    assert job.untimed == ["first step", "rollback"]
+    assert job.figures["perf/step_time"] == pytest.approx(0.1, rel=0.01)
+
+
+def test_epochs_that_end_between_two_logs_repeat_no_step():
+    job = train("programs", marks=False, every=10, steps=[*range(1, 26)] * 3)
+    stepped = [row for row in job.rows if row.values["perf/steps"]]
+    for before, row in itertools.pairwise(stepped):
+        assert row.step - row.values["perf/steps"] == before.step
+    assert job.figures["perf/step_time"] == pytest.approx(0.1, rel=0.01)
+
+
+def test_losses_that_another_thread_logs_as_they_become_ready():
+    job, ends = Job(), []
+    for step in range(STEPS + 32):
+        if step < STEPS:
+            job.dispatch("train_step", STEP)
+            ends.append(job.device_free)
+        if step >= 32:
+            job.log(step - 32, pending=False, ready_at=ends[step - 32])
+    assert job.finish().seconds["productive"] == pytest.approx(STEPS * 0.1, abs=0.01)
+    assert job.figures["perf/step_time"] == pytest.approx(0.1, rel=0.01)

@@ -192,6 +192,8 @@ def ledger(history: History) -> Ledger:
         for name, row in one.rows.items():
             again = row * redone * (name != "stalled")
             again[:1] *= name == "productive"  # the first row also holds the start-up
+            if name not in ("productive", "data", "other"):
+                again[1:] *= redone[:-1] > 0  # such as the save that the rollback returned to
             one.seconds[name] += float(np.sum(row - again))
             one.seconds["redone"] += float(np.sum(again))
         one.comparable = _comparable(one, 1 - redone)

@@ -29,10 +29,8 @@ _WRAPPING_OPERATIONS = ("scan", "while")
 
 
 class ProgramListener(hooks.Listener, Protocol):
-    def dispatched(
-        self, source: str, program: str, at: int, calls: int, output: Any, is_pending: bool
-    ) -> None:
-        """`output` is an array, or a weak reference to one."""
+    def dispatched(self, work: stamps.Work, pending: Any) -> None:
+        """`pending` is an output, or a weak reference to one. It is None if the work has ended."""
 
 
 def _child(node: Any, key: Any) -> Any:
@@ -66,17 +64,25 @@ class _Program:
         self._is_small = True
         self._watched: Callable[[], Any] = lambda: None
 
-    def report(self, source: str, outputs: Any, at: int, is_at_return: bool) -> None:
+    def report(self, source: str, outputs: Any, at: int, call_length: int | None = None) -> None:
+        """`at` is the start of a call whose length is known, and else its end."""
         output = self._output(outputs)
         if output is None:
             return
-        is_pending = not output.is_ready()
-        self.instant_calls = 0 if is_pending else self.instant_calls + 1
         calls, self.unreported_calls, self.reported_at = self.unreported_calls + 1, 0, at
         self._watched = weakref.ref(output)
-        held = output if self._is_small else self._watched
+        if output.is_ready():
+            self.instant_calls += 1
+            work, pending = (
+                stamps.Work(at, source, self.name, call_length, call_length or 0, calls),
+                None,
+            )
+        else:
+            self.instant_calls = 0
+            work = stamps.Work(at, source, self.name, call_length or 0, None, calls)
+            pending = output if self._is_small else self._watched
         for listener in HOOK.listeners:
-            listener.dispatched(source, self.name, at, calls, held, is_pending or not is_at_return)
+            listener.dispatched(work, pending)
 
     def _output(self, outputs: Any) -> Any:
         previous = self._watched()
@@ -105,7 +111,15 @@ def _is_small(shape: tuple[int, ...]) -> bool:
 # By the id of the function, which must not be kept alive. None for those that do not matter.
 _programs: dict[int, _Program | None] = {}
 _slow_programs: dict[str, tuple[_Program, set[int]]] = {}  # with the executables seen
-_unnamed = itertools.count(1)
+_named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def _unused_name(name: str, function: Any) -> str:
+    """Lambdas, pmaps and compiled programs share names, and must be told apart."""
+    numbered = (f"{name} {number}" for number in itertools.count(2))
+    unused = next(one for one in itertools.chain([name], numbered) if one not in _named)
+    _named[unused] = function
+    return unused
 
 
 def _describe(function: Any) -> _Program | None:
@@ -113,7 +127,7 @@ def _describe(function: Any) -> _Program | None:
     is_wrapper = module in _WRAPPING_MODULES or name in _WRAPPING_OPERATIONS
     program = None
     if is_wrapper or not module.startswith("jax."):
-        program = _Program(str(name or f"program {next(_unnamed)}"))
+        program = _Program(_unused_name(str(name or "program"), function))
     weakref.finalize(function, _programs.pop, id(function), None).atexit = False
     _programs[id(function)] = program
     return program
@@ -131,7 +145,7 @@ def _after_call(function: Any, args: Any, kwargs: Any, outputs: Any) -> None:
         if program.instant_calls >= _INSTANT_CALLS and at < program.reported_at + _INSTANT_INTERVAL:
             program.unreported_calls += 1
         elif HOOK.listeners:
-            program.report(stamps.PROGRAM, outputs, at, is_at_return=True)
+            program.report(stamps.PROGRAM, outputs, at)
     except Exception as error:
         HOOK.failed(error)
 
@@ -144,7 +158,7 @@ def _after_slow_call(executable: Any, outputs: Any, began: int) -> None:
     program, seen = _slow_programs.setdefault(name, (_Program(name), set()))
     source = stamps.PROGRAM if id(executable) in seen else stamps.FIRST_CALL
     seen.add(id(executable))
-    program.report(source, outputs, began, is_at_return=False)
+    program.report(source, outputs, began, stamps.now() - began)
 
 
 def _arm() -> None:

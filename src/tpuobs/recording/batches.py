@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from tpuobs.model.stamps import now
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class FetchListener(Protocol):
@@ -15,37 +16,69 @@ class FetchListener(Protocol):
 
     def loader_failed(self, error: Exception) -> None: ...
 
+    def loader_restarted(self) -> None:
+        """A new pass began while the last was part of the way through."""
+
+
+FindListener = Callable[[], FetchListener | None]
+
 
 class Batches(Generic[T]):
-    """Stands in for a loader: its length, items and attributes are the loader's own.
+    """Stands in for a loader, or for an iterator over one, and behaves as that does.
 
-    A pass that was left unfinished is continued, as with any iterator. Once it has ended, the
-    next `for` starts another.
+    `next` also works on a loader that is not an iterator. It begins a pass, which `for` continues.
     """
 
-    __slots__ = ("_find_listener", "_has_ended", "_iterator", "_loader")
+    __slots__ = ("_fetches", "_find_listener", "_is_iterator", "_loader", "_pass")
 
-    def __init__(self, loader: Iterable[T], find: Callable[[], FetchListener | None]) -> None:
-        self._loader, self._find_listener = loader, find
-        self._iterator: Iterator[T] | None = None
-        self._has_ended = False
+    def __init__(self, loader: Iterable[T], find_listener: FindListener) -> None:
+        self._loader, self._find_listener = loader, find_listener
+        self._is_iterator = isinstance(loader, Iterator)
+        self._pass: Batches[T] | None = None  # only while `next` is being called on the loader
+        self._fetches = [0]  # in the latest pass, which sets this back to 0 when it ends
 
     def __iter__(self) -> Batches[T]:
-        if self._has_ended:
-            self._iterator, self._has_ended = None, False
-        return self
+        if self._is_iterator:
+            return self
+        if self._pass is not None and self._fetches[0]:
+            return self._pass
+        self._pass = None
+        return self._new_pass()
 
     def __next__(self) -> T:
+        if not self._is_iterator:
+            if self._pass is None:
+                self._pass = self._new_pass()
+            return next(self._pass)
+        try:
+            batch: T = self._timed(next)
+        except StopIteration:
+            self._fetches[0] = 0
+            raise
+        self._fetches[0] += 1
+        return batch
+
+    def close(self) -> None:
+        if close := getattr(self._loader, "close", None):
+            close()
+
+    def _new_pass(self) -> Batches[T]:
+        # A peek at the first batch is usual, and so is stopping at the last.
+        length = len(self._loader) if isinstance(self._loader, Sized) else None
+        if self._fetches[0] not in (0, 1, length) and (listener := self._find_listener()):
+            listener.loader_restarted()
+        iterator: Batches[T] = timed_batches(self._timed(iter), self._find_listener)
+        self._fetches = iterator._fetches
+        return iterator
+
+    def _timed(self, fetch: Callable[[Any], R]) -> R:
         began, listener = now(), self._find_listener()
         try:
-            if self._iterator is None:
-                self._iterator = iter(self._loader)
-            return next(self._iterator)
+            return fetch(self._loader)
         except StopIteration:
-            self._has_ended, listener = True, None
+            listener = None
             raise
         except Exception as error:
-            self._has_ended = True
             if listener:
                 listener.loader_failed(error)
             raise
@@ -56,12 +89,7 @@ class Batches(Generic[T]):
     def __getattr__(self, name: str) -> Any:
         if name in Batches.__slots__:  # not yet set, as in a copy
             raise AttributeError(name)
-        if hasattr(self._loader, name) or name.startswith("_"):
-            return getattr(self._loader, name)
-        # Such as `get_state`, which a Grain dataset's iterator has.
-        if self._iterator is None:
-            self._iterator = iter(self._loader)
-        return getattr(self._iterator, name)
+        return getattr(self._loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in Batches.__slots__:
@@ -74,8 +102,8 @@ class Batches(Generic[T]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Orbax chooses how to save a Grain iterator by `isinstance`."""
-        return type(self._loader) if hasattr(self._loader, "get_state") else type(self)
+        """Keras, and Orbax for a Grain iterator, choose what to do by `isinstance`."""
+        return type(self._loader)
 
     def __repr__(self) -> str:
         return f"<timed batches of {self._loader!r}>"
@@ -88,5 +116,6 @@ class _SizedBatches(Batches[T]):
         return len(self._loader)  # type: ignore[arg-type]
 
 
-def timed_batches(loader: Iterable[T], find: Callable[[], FetchListener | None]) -> Batches[T]:
-    return _SizedBatches(loader, find) if isinstance(loader, Sized) else Batches(loader, find)
+def timed_batches(loader: Iterable[T], find_listener: FindListener) -> Batches[T]:
+    kind = _SizedBatches if isinstance(loader, Sized) else Batches
+    return kind(loader, find_listener)

@@ -22,23 +22,35 @@ class Epochs:
         self._first = 0
         self._latest: int | None = None
         self._is_rising = False
+        self._before_epoch: tuple[int, int] | None = None  # step and offset, just after one began
         self._reach = -1  # the highest step of another series, where the loss is logged rarely
         self._series: dict[Hashable, tuple[int, int]] = {}  # each one's last step and offset
 
     def advance(self, step: int, count: int = 1) -> int:
         """Takes the step of a mark or of the loss, and returns the run's number for it."""
-        latest = self._latest
+        latest, before_epoch, self._before_epoch = self._latest, self._before_epoch, None
+        if (
+            before_epoch
+            and step == before_epoch[0] + self.stride
+            and step > self._first + self.stride
+        ):
+            # The old steps go on, so that was only one value for an earlier step.
+            latest, self.offset = before_epoch
         if latest is None:
             self._first = step
         elif step > latest:
             self.stride, self._is_rising, self.restored = step - latest, True, False
         elif step < latest:
             if self._starts_an_epoch(step):
+                self._before_epoch = (latest, self.offset)
                 self.offset, self._first, self._reach = self._next_offset(), step, -1
                 self._on_new_epoch()
             self._is_rising = False
         self._latest = step + count - 1
         return step + self.offset
+
+    def continues_with(self, step: int) -> bool:
+        return self._latest is not None and self._latest < step <= self._latest + self.stride
 
     def place(self, series: Hashable, step: int, may_lead: bool) -> int:
         """The run's number for another series' step.

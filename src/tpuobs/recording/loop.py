@@ -149,25 +149,24 @@ class Loop:
     def restoring(self) -> None:
         self.has_restored = self.numbering.epochs.restored = True
 
-    def dispatched(
-        self, source: str, program: str, at: int, calls: int, output: Any, is_pending: bool
-    ) -> None:
+    def dispatched(self, work: stamps.Work, pending: Any) -> None:
         thread = get_ident()
         # With marks, another thread's programs are no part of a step.
         if thread != self.thread and self.numbering.is_marked:
             return
         self._activity += 1
-        if source == stamps.PROGRAM:
+        if work.source == stamps.PROGRAM:
             self._dispatching_threads.add(thread)
-            self._calls += calls * (self.phase != "eval")
-        if is_pending:
-            arrays = output if isinstance(output, weakref.ref) else (output,)
-            work = InFlight(source, program, at, arrays, calls)
-            if self._queue.put(work):
-                self._last_program = work
-                self._watch(work)
-        else:
-            self._queue.put(stamps.Work(at, source, program, None, 0, calls))
+            self._calls += work.calls * (self.phase != "eval")
+        if pending is None:
+            self._queue.put(work)
+            return
+        arrays = pending if isinstance(pending, weakref.ref) else (pending,)
+        in_flight = InFlight(work.source, work.program, work.at, arrays, work.calls)
+        in_flight.pending_at += work.pending_after or 0
+        if self._queue.put(in_flight):
+            self._last_program = in_flight
+            self._watch(in_flight)
 
     def log_numbers(self, values: dict[Any, float], step: int | None) -> LogCall:
         """The quick way, for a dict of plain numbers."""
@@ -182,17 +181,18 @@ class Loop:
         """`step` is None, an int, or an array that is still being computed."""
         names, arrays = found.names(), found.arrays
         role = self._role(names) if not labels else Role.OTHER
+        renumber = None
         steps = max(found.vectors.values(), default=1) if stacked else 1
         if step is None or type(step) is int:
             step, source = self.numbering.logged(names, labels, role, step, steps)
         else:
-            arrays, step, source = [*arrays, step], None, self.numbering.source_of(role)
-            if source == self.numbering.source:
-                self.numbering.step = None  # only the writer will know
+            arrays, step = [*arrays, step], None
+            source, renumber = self.numbering.logged_unread(names, labels, role)
         cost = ITEM_BYTES + VALUE_BYTES * len(found.keys) + ARRAY_BYTES * len(arrays)
         at = self._note_log(source)
         call = LogCall(cost, at, tuple(found.keys), found.numbers, step, source, labels)
         call.array_keys, call.arrays, call.steps = found.array_keys, arrays, steps
+        call.renumber = renumber
         program = self._last_program
         if program and program.watches_one_of(arrays):  # they end with it
             call.in_flight, call.waited = program, self.losses.training in call.keys

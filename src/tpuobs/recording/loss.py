@@ -11,12 +11,14 @@ from tpuobs.model.settings import Settings
 from tpuobs.recording.values.flatten import name_of
 
 _MOST_CACHED_KEYS = 200_000
+_LOGS_TO_SETTLE = 3
 
 
 class Role(enum.Enum):
     """What a `log` call is to the step clock."""
 
     LOSS = enum.auto()
+    OTHER_LOSS = enum.auto()  # it has a training loss that is not the chosen one
     EVAL = enum.auto()  # all its names are an eval's
     OTHER = enum.auto()
 
@@ -34,10 +36,12 @@ class LossChooser:
         self._shown: str | None = None
         self._best: tuple[tuple[int, ...], str] | None = None
         self._roles: dict[tuple[Any, ...], Role] = {}
-        self._cached_keys = 0
+        self._cached_keys = self._training_logs = 0
 
     def role(self, keys: tuple[Any, ...]) -> Role:
-        return self._roles.get(keys) or self._first_look(keys)
+        role = self._roles.get(keys) or self._first_look(keys)
+        self._training_logs += role is Role.LOSS
+        return role
 
     def reconsider(self) -> None:
         """Call when the setting has changed."""
@@ -45,13 +49,20 @@ class LossChooser:
 
     def _first_look(self, keys: tuple[Any, ...]) -> Role:
         names = [name_of(key) for key in keys]
-        for name in names:
-            rank = series_names.loss_rank(name) if "loss" in name.lower() else None
-            if rank and (self._best is None or rank < self._best[0]):
+        losses = [
+            (rank, name)
+            for name in names
+            if "loss" in name.lower() and (rank := series_names.loss_rank(name))
+        ]
+        for rank, name in losses:
+            if self._best is None or rank < self._best[0]:
                 self._best = (rank, name)
         best = self._best[1] if self._best else None
         choices = [name for name in (self._settings.loss, best) if name]
         training = next((name for name in choices if not series_names.is_eval(name)), None)
+        # A better name that comes once the loop is under way may be a mean for each epoch.
+        if self._training_logs >= _LOGS_TO_SETTLE and training != self._settings.loss:
+            training = self.training
         if training != self.training or self._cached_keys > _MOST_CACHED_KEYS:
             self.training = training
             self.reconsider()
@@ -60,6 +71,8 @@ class LossChooser:
             self._on_choice(self._shown)
         if training in names:
             role = Role.LOSS
+        elif training and any(not series_names.is_eval(name) for _, name in losses):
+            role = Role.OTHER_LOSS
         else:
             role = Role.EVAL if all(map(series_names.is_eval, names)) else Role.OTHER
         self._roles[keys] = role

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,7 @@ class Numbering:
         self.source: str | None = None
         self.step: int | None = None
         self.stride = 1  # between the last two steps
-        self.is_marked = False
+        self.is_marked = self.has_unread = False
         self.is_counted = False  # the loop gives no numbers, so they are ours
         self.epochs = Epochs(on_new_epoch)
         self._on_new_epoch = on_new_epoch
@@ -63,7 +64,11 @@ class Numbering:
             if given is None:
                 return self.step, source
             return self.epochs.place((keys[0], labels), given, False), source
-        source = self.source_of(role)
+        if role is Role.OTHER_LOSS:
+            # Such as a later stage's loss. It may move the clock on, but never back.
+            moves_on = given is not None and self.epochs.continues_with(given)
+            role = Role.LOSS if moves_on else Role.OTHER
+        source = self._source_of(role)
         self._has_numbers |= given is not None and source is not None
         if given is None:
             step = self._implied(keys, labels, role)
@@ -81,11 +86,22 @@ class Numbering:
             self.step, self.is_counted = step + count - 1, not self._has_numbers
         return step, source
 
-    def source_of(self, role: Role) -> str | None:
+    def logged_unread(
+        self, keys: Keys, labels: Labels, role: Role
+    ) -> tuple[str | None, Callable[[int], int]]:
+        """For a step that is a pending array: the call's source, and what will number it."""
+        self.has_unread, source = True, self._source_of(role)
+        if source == self.source:
+            self.step = None  # only the writer will know
+        if source == self.source == stamps.LOSS:
+            return source, self.epochs.advance
+        return source, functools.partial(self.epochs.place, (keys[0], labels), may_lead=False)
+
+    def _source_of(self, role: Role) -> str | None:
         if role is Role.LOSS:
             self.use(stamps.LOSS)
             return stamps.LOSS
-        return stamps.SERIES if role is Role.OTHER and self.use(stamps.SERIES) else None
+        return stamps.SERIES if role is not Role.EVAL and self.use(stamps.SERIES) else None
 
     def _implied(self, keys: Keys, labels: Labels, role: Role) -> int:
         """A new step starts when a name repeats, except an eval's once there is a loss."""

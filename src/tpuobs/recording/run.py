@@ -23,7 +23,7 @@ from tpuobs.recording.profiling.block import ProfileBlock
 from tpuobs.recording.profiling.capture_schedule import CaptureSchedule, Window
 from tpuobs.recording.profiling.tracer import TraceOptions
 from tpuobs.recording.session import Session
-from tpuobs.recording.values.flatten import FlattenedValues, name_of
+from tpuobs.recording.values.flatten import FlattenedValues, is_jax_scalar, name_of
 from tpuobs.recording.write_queue import LogCall
 
 T = TypeVar("T")
@@ -328,8 +328,11 @@ def _log_anything(
     pairs = _checked(labels) if labels else ()
     if not (found.keys or found.arrays):
         return None
-    if step is not None and (step := read_step(step, session.errors)) is None:
-        return None
+    # Once one step has been left for the writer to read, all are, so that they stay in order.
+    if step is not None and not (session.loop.numbering.has_unread and is_jax_scalar(step)):
+        step = read_step(step, session.errors)
+        if step is None:
+            return None
     call = session.loop.log(found, step, pairs, stacked)
     if not stacked and (loss := session.loop.losses.training) in found.vectors:
         message = (

@@ -135,6 +135,13 @@ class Session:
         with self.errors.contained("record a loader's error"):
             self.emitter.event("loader_error", _describe(error), "error")
 
+    def loader_restarted(self) -> None:
+        message = (
+            "a loader was iterated again part of the way through, so it starts again, as it would "
+            "without run.batches. To go on from where it was, use run.batches(iter(loader))."
+        )
+        self.errors.warn("loader_restarted", message)
+
     def _step(self) -> int | None:
         """Only the writer knows a step that was a pending array, or a count of programs."""
         step, completed = self.loop.step, self.writer.written.completed
@@ -218,6 +225,8 @@ class Session:
             if self.settings.close_timeout is None:
                 step_time = self.writer.written.performance.get(catalogue.STEP_TIME, 0.0)
                 patience = max(patience, _CLOSE_TIMEOUT_STEPS * step_time)
+            # Programs whose outputs were all donated cannot be seen to end.
+            patience *= 1 + min(self._poller.unseen, limits.STEPS_AHEAD)
             time.sleep(_CLOSE_POLL_SECONDS)
             self._poller.catch_up()
             if self._poller.finished != finished:

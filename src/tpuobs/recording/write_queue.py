@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class LogCall:
     in_flight: InFlight | None = None  # None if the arrays were ready
     waited: bool = True  # the loss was ready
     steps: int = 1  # more, if its vectors are stacked steps
+    renumber: Callable[[int], int] | None = None  # for a step that is an array, once it is read
     stamps: list[Stamp] | None = None  # set by the writer once every value is written
 
 

@@ -2,40 +2,54 @@
 
 from __future__ import annotations
 
-# Amounts that vary at random rise this many times in a row once in 360,000 tries.
-_RISES_OF_A_TOTAL = 8
+PER_STEP, TOTAL = "per step", "total"
+
+# This many rises may show a total, and this many equal values in a row show that it is none.
+_ENOUGH = 8
+# Amounts that vary fall about as often as they rise. A total falls only when it starts again.
+_RISES_TO_A_FALL = 3
 _TOLERANCE = 0.25
 
 
 class LoggedAmount:
-    """A series that has only ever risen gives no amount until it is clear which it is."""
+    """A series that mostly rises gives no amount until it is clear which kind it is."""
 
     def __init__(self) -> None:
-        self.kind: str | None = None  # "per step" or "total", once known
-        self.rises = 0
-        self._first: tuple[int, float] | None = None  # step and value
+        self.kind: str | None = None
+        self._rises = self._falls = self._equal_in_a_row = 0
+        self._base: tuple[int, float] | None = None  # the step and value since which it has risen
         self._last: tuple[int, float] | None = None
 
     @property
     def keeps_rising(self) -> bool:
-        return self.kind != "per step" and self.rises >= _RISES_OF_A_TOTAL
+        return self.kind != PER_STEP and self._rises >= _ENOUGH
 
     def per_step(self, step: int, value: float, setting: float | None) -> float | None:
         """The amount a step that this value shows, if it shows one."""
         last, self._last = self._last, (step, value)
-        first_step, first_value = self._first = self._first or (step, value)
-        rose = last is not None and step > last[0] and value > last[1]
-        if self.kind is None and last and step > last[0]:
-            self.rises += rose
-            if not rose:
-                self.kind = "per step"
-            elif self.keeps_rising:
-                # A total, unlike a batch size that is being ramped up, leads back to 0.
-                slope = (value - first_value) / (step - first_step or 1)
-                counted_steps = (step + 1, step - first_step + 1)
-                if any(abs(slope * n - value) < _TOLERANCE * value for n in counted_steps):
-                    self.kind = "total"
-        if self.kind == "total":
+        if last is None or step < last[0] or value < last[1]:
+            self._base = (step, value)
+        follows = last is not None and step > last[0]
+        if last and follows and self.kind is None:
+            self._judge(step, value, last[1])
+        if self.kind == TOTAL:
+            rose = last and follows and value >= last[1]
             return (value - last[1]) / (step - last[0]) if last and rose else None
-        too_small_for_a_total = setting and 2 * value < setting * (step + 1) and not self.rises
-        return value if self.kind == "per step" or too_small_for_a_total else None
+        if self.kind == PER_STEP or (self._equal_in_a_row and not self._rises):
+            return value
+        is_too_small_for_a_total = setting and 2 * value < setting * (step + 1)
+        return value if is_too_small_for_a_total and not self._rises else None
+
+    def _judge(self, step: int, value: float, before: float) -> None:
+        self._rises += value > before
+        self._falls += value < before
+        self._equal_in_a_row = self._equal_in_a_row + 1 if value == before else 0
+        varies = self._falls and self._rises <= _RISES_TO_A_FALL * self._falls
+        if varies or self._equal_in_a_row >= _ENOUGH:
+            self.kind = PER_STEP
+        elif self.keeps_rising and self._base and step > self._base[0]:
+            # A total, unlike a batch size that is being ramped up, leads back to 0.
+            slope = (value - self._base[1]) / (step - self._base[0])
+            counted_steps = (step + 1, step - self._base[0] + 1)
+            if any(abs(slope * steps - value) < _TOLERANCE * value for steps in counted_steps):
+                self.kind = TOTAL

@@ -48,7 +48,8 @@ class Device:
             else:
                 expected = (earliest + latest) // 2 if is_close else earliest
             end = min(max(expected, earliest), latest)
-            measured = work.source != stamps.FIRST_CALL or usual is not None
+            is_seen = is_close or end - start > latest - earliest
+            measured = usual is not None or (is_seen and work.source != stamps.FIRST_CALL)
             # Looks on either side of the expected end teach nothing new.
             is_news = end != expected or latest - earliest < 2 * stamps.MILLISECOND
             if measured and (is_close if usual is None else is_news):

@@ -15,6 +15,8 @@ from tpuobs.timing.steps import BUILT_IN_PHASES, Busy, Phase, Segment
 PRODUCTIVE = "productive"
 OTHER_PROGRAMS = "other programs"
 
+_UNMARKED_MEMORY = 8  # segments
+
 Stretch = tuple[int, int]
 
 
@@ -41,6 +43,7 @@ class _Habit:
     source: str | None = None
     steps: int = 0
     counts: Counter[str] = field(default_factory=Counter)  # calls of programs, and phases
+    ages: dict[str, int] = field(default_factory=dict)  # segments since each of those last came
     routine: set[str] = field(default_factory=set)  # those that come at every step
     main_program: str | None = None
 
@@ -57,17 +60,35 @@ def _counts(segment: Segment) -> Counter[str]:
 
 
 def _habit(segment: Segment, counts: Counter[str], steps: int, before: _Habit) -> _Habit:
-    """What is routine came in the segment before too, and at least once a turn of the loop."""
-    recurring = [name for name in counts if name in before.counts or name in before.routine]
-    if steps > 1 and not segment.blocks:  # one eval between two logs can have many calls
-        recurring = [name for name in recurring if not is_eval(name)]
-    main = max(recurring, key=counts.__getitem__, default=None)
-    turns = segment.blocks or min(steps // segment.stacked, counts[main or ""])
-    routine = {name for name in recurring if counts[name] >= turns}
+    """What is routine has come lately too, and is spread over the turns of the loop."""
+    # With no marks, an update or a generator's step may come only every few steps.
+    memory = 1 if segment.blocks else _UNMARKED_MEMORY
+    ages = {name: age + 1 for name, age in before.ages.items() if age + 1 < memory}
+    ages |= dict.fromkeys(counts, 0)
+    recurring = [name for name in counts if name in before.ages or name in before.routine]
+    if not segment.blocks:  # an eval is routine only if it comes at every single step
+        is_dense = steps == 1
+        recurring = [n for n in recurring if not is_eval(n) or (is_dense and n in before.counts)]
+    most_calls = max((counts[name] for name in recurring), default=0)
+    turns = segment.blocks or min(steps // segment.stacked, most_calls)
+    main = max(recurring[::-1], key=lambda n: (counts[n] == turns, counts[n]), default=None)
+    routine = set(recurring)
+    if turns > 1:  # the calls of an eval come all together
+        stretches = Counter(name for name, _ in itertools.groupby(_names(segment)))
+        routine = {name for name in recurring if name == main or stretches[name] > 1}
     if stamps.PROGRAM_COUNT in (segment.source, before.source):
         # Where steps are only counted, a step may be several segments.
         routine = before.routine | {name for name in counts if not is_eval(name)}
-    return _Habit(segment.source, steps, counts, routine, main)
+    return _Habit(segment.source, steps, counts, ages, routine, main)
+
+
+def _names(segment: Segment) -> list[str]:
+    """Its programs and phases, in order of dispatch."""
+    timed = [(busy.work.at, busy.work.program) for busy in segment.busy]
+    timed += [
+        (phase.start, f"phase {phase.name}") for phase in segment.phases if phase.name != "data"
+    ]
+    return [name for _, name in sorted(timed)]
 
 
 def _category(busy: Busy, routine: set[str], is_marked: bool) -> str:
@@ -114,6 +135,7 @@ class Ledger:
 
     def _take_first(self, first: Segment, second: Segment) -> None:
         counts = _counts(first)
+        ages = dict.fromkeys(counts, 0)
         first.busy = [
             busy
             for busy in first.busy
@@ -127,7 +149,7 @@ class Ledger:
             self._habit = _Habit(first.source, first.least_steps, counts)
         else:
             stride = max(1, second.step - first.step)
-            self._habit = _habit(second, _counts(second), stride, _Habit(counts=counts))
+            self._habit = _habit(second, _counts(second), stride, _Habit(counts=counts, ages=ages))
             # A program may also have run before the loop, for an eval or to warm it up.
             allowed = self._habit.counts.copy()
             for position in range(len(first.busy) - 1, -1, -1):
@@ -138,7 +160,7 @@ class Ledger:
             counts &= self._habit.counts
         steps = min(self._steps_by_calls(first, counts), abs(first.step or 0) + 1)
         self._account(first, steps, "first step")
-        self._habit = replace(self._habit, steps=steps, counts=counts)
+        self._habit = replace(self._habit, steps=steps, counts=counts, ages=ages)
 
     def _take_later(self, segment: Segment) -> None:
         counts, last = _counts(segment), self._last
@@ -156,8 +178,10 @@ class Ledger:
             steps = segment.step - last.step
         else:
             steps = self._steps_by_calls(segment, counts)
-        if untimed == "new epoch" and self._habit.main_program:
-            untimed = None
+        if untimed == "new epoch":  # the calls show whether steps followed the last loss
+            if self._habit.main_program and steps == segment.step - last.step:
+                untimed = None
+            steps = segment.step - last.step
         self._habit = _habit(segment, counts, steps, self._habit)
         self._account(segment, steps, untimed)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -236,12 +237,25 @@ class StepSplitter:
         segment.least_steps = max(segment.least_steps, stamp.steps)
         for phase in self._open_phases:
             phase.in_step = True
+        later = self._take_later_work(stamp)
         self._end_step(stamp.at)
+        self._current.busy = later
+
+    def _take_later_work(self, stamp: stamps.Logged) -> list[Busy]:
+        """A loss that is logged late, or by another thread, follows later steps' dispatches."""
+        busy = self._current.busy
+        if not (stamp.waited and stamp.source == stamps.LOSS):
+            return []
+        done = bisect.bisect_right(busy, stamp.at, key=lambda one: (one.start + one.end) // 2)
+        if not any(one.end > one.start for one in busy[:done]):  # so it is no sign of any end
+            return []
+        later, busy[done:] = busy[done:], []
+        return later
 
     def _continues(self, ended: Segment, stamp: stamps.Logged) -> bool:
         """Whether this loss comes from the same step, or the same call, as the one before."""
         if stamp.step <= (ended.step or 0):
-            return stamp.step == ended.step
+            return stamp.step == ended.step and self._lower_step is None
         if any(busy.work.source == stamps.PROGRAM for busy in self._current.busy):
             return self._is_tiny(ended, stamp.step)
         if ends := [busy.end for busy in ended.busy if busy.work.source == stamps.PROGRAM]:

@@ -69,7 +69,7 @@ def _check_jax_array(array: Any) -> None:
         raise UnusableError("is sharded across hosts. Reduce or replicate it inside the step")
 
 
-def _is_plain_jax_scalar(value: Any) -> bool:
+def is_jax_scalar(value: Any) -> bool:
     """The quick test for what most calls log. Anything else is looked at closely."""
     if type(value).__name__ != "ArrayImpl":
         return False
@@ -148,7 +148,7 @@ class FlattenedValues:
                 refuse(self._errors, name, f"could not be read ({error!r})")
 
     def _add(self, key: Key, value: Any, depth: int) -> None:
-        if _is_plain_jax_scalar(value):
+        if is_jax_scalar(value):
             self.array_keys.append(key)
             self.arrays.append(value)
         elif isinstance(value, float | int):

@@ -35,6 +35,7 @@ class ReadinessPoller:
 
     def __init__(self, errors: InternalErrors) -> None:
         self.finished = 0  # a count, which shows that the device is making progress
+        self.unseen = 0  # work whose output was lost, since work was last seen to end
         self._errors = errors
         self._waiting: deque[InFlight] = deque()
         self._durations: dict[str, deque[int]] = {}  # the last few, by program
@@ -74,6 +75,7 @@ class ReadinessPoller:
         except ValueError:  # the other thread was first
             return
         self.finished += 1
+        self.unseen = self.unseen + 1 if work.ready_at is None else 0
         if work.ready_at is not None:
             if len(self._durations) >= _MOST_PROGRAMS:
                 self._durations = {}

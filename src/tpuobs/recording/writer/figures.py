@@ -6,6 +6,7 @@ from tpuobs import timing
 from tpuobs.journal.writer import JournalWriter
 from tpuobs.model import catalogue, pace, stamps
 from tpuobs.recording.errors import InternalErrors
+from tpuobs.timing import amounts
 from tpuobs.timing.rates import Row
 from tpuobs.timing.timeline import Timeline
 
@@ -82,9 +83,9 @@ class LiveFigures:
             errors.warn("mfu_above_1", message)
         for name, amount in rates.amounts.items():
             if amount.keeps_rising:
-                if amount.kind == "total":
+                if amount.kind == amounts.TOTAL:
                     assumed = "so it is taken to be a running total, and rates use its increase"
                 else:
                     assumed = "so it may be a running total, and gives no rate while it does"
-                message = f"the logged {name!r} rises at every step, {assumed}."
+                message = f"the logged {name!r} keeps rising, {assumed}."
                 errors.warn("running_total", message, key=name)

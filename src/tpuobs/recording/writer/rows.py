@@ -112,7 +112,8 @@ class RowWriter:
         keys: list[Any] = []
         numbers: list[float] = []
         if call.step is None:
-            call.step, keys, numbers = self._step_from(fetched[-1]), [*call.keys], [*call.numbers]
+            step, keys, numbers = self._step_from(fetched[-1]), [*call.keys], [*call.numbers]
+            call.step = call.renumber(step) if call.renumber else step
         for key, value in zip(call.array_keys, fetched, strict=False):
             if isinstance(value, str):
                 flatten.refuse(self._errors, key, value)
