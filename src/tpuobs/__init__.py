@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     from tpuobs import flops as flops
     from tpuobs import mldiagnostics as mldiagnostics
     from tpuobs import ray as ray
-    from tpuobs.api.loaded import load
-    from tpuobs.model.errors import TpuobsError
-    from tpuobs.reading.listing import runs
+    from tpuobs.api.listing import runs, table
+    from tpuobs.api.loaded import LoadedRun, load
+    from tpuobs.diagnosis.doctor import Diagnosis
+    from tpuobs.diagnosis.findings.base import Finding
+    from tpuobs.model.errors import RunNotFoundError, TpuobsError
+    from tpuobs.reading.history import Series
+    from tpuobs.reading.listing import RunSummary
     from tpuobs.recording.opening import (
         batches,
         configure,
@@ -31,7 +35,13 @@ if TYPE_CHECKING:
     from tpuobs.recording.run import Run
 
 __all__ = [
+    "Diagnosis",
+    "Finding",
+    "LoadedRun",
     "Run",
+    "RunNotFoundError",
+    "RunSummary",
+    "Series",
     "TpuobsError",
     "batches",
     "configure",
@@ -45,14 +55,23 @@ __all__ = [
     "run",
     "runs",
     "step",
+    "table",
 ]
 
 _SUBMODULES = ("flops", "mldiagnostics", "ray")
+# Each name is imported when it is first used, so that a trainer never loads the readers.
 _HOMES = dict.fromkeys(__all__, "recording.opening") | {
+    "Diagnosis": "diagnosis.doctor",
+    "Finding": "diagnosis.findings.base",
+    "LoadedRun": "api.loaded",
     "Run": "recording.run",
+    "RunNotFoundError": "model.errors",
+    "RunSummary": "reading.listing",
+    "Series": "reading.history",
     "TpuobsError": "model.errors",
     "load": "api.loaded",
-    "runs": "reading.listing",
+    "runs": "api.listing",
+    "table": "api.listing",
 }
 
 if not TYPE_CHECKING:

@@ -11,6 +11,7 @@ import ray
 
 import tpuobs
 from standins.ray_cluster import tpu_cluster
+from support.journals import stored_run
 from support.processes import ROOT, SidecarProcess, command, command_json, eventually
 from tpuobs.ray import _slices
 
@@ -30,7 +31,7 @@ def chips_are_released(cluster):
 
 
 def trainers(store=None):
-    return tpuobs.runs(store)[0]._attempts[-1].trainers
+    return stored_run(store)._attempts[-1].trainers
 
 
 def psum():
@@ -73,7 +74,7 @@ def test_a_killed_worker_restarts_the_slice_as_a_new_attempt(tmp_path):
     )
     (run,) = tpuobs.runs()
     assert (results, run.status, run.attempts, run.ranks) == (["0", "1"], "finished", 2, 2)
-    assert run._attempts[0].status in ("lost", "failed")
+    assert tpuobs.load("r").attempts[0]["status"] in ("lost", "failed")
     assert len(tpuobs.load("r").series("early", rank=1, attempt=1)) == 1
     assert tpuobs.load("r").series("total").values.tolist() == [3] * 3
 

@@ -11,11 +11,13 @@ import time
 import pytest
 
 import tpuobs
+from support.journals import stored_run
 from support.processes import (
     command,
     eventually,
     finish,
     script,
+    start,
     start_script,
     wait_for_line,
 )
@@ -234,7 +236,7 @@ def test_a_full_disk_that_recovers_loses_nothing_and_one_that_does_not_is_counte
         monkeypatch.setattr(JournalWriter, "_append", full)
         run.log({"loss": 2})
     assert (losses(), tpuobs.load(run.id).status) == ([1], "finished")
-    assert tpuobs.runs()[0]._attempts[0].trainers[0].dropped["disk_error"] >= 1
+    assert stored_run()._attempts[0].trainers[0].dropped["disk_error"] >= 1
     assert capsys.readouterr().err.count("cannot write") == 1
 
 
@@ -288,3 +290,51 @@ def test_a_cap_of_0_is_refused(name, monkeypatch):
     monkeypatch.setenv(name, "0")
     with pytest.raises(ValueError, match="a size above 0"):
         tpuobs.run("capped")
+
+
+def test_a_disk_that_does_not_answer_holds_up_neither_opening_nor_the_record(
+    folder, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("tpuobs.recording.writer.folder._OPEN_SECONDS", 1.0)
+    answered, real = threading.Event(), os.mkdir
+
+    def stalled(path, *arguments):
+        if str(path).startswith(str(folder)):
+            answered.wait()
+        real(path, *arguments)
+
+    monkeypatch.setattr(os, "mkdir", stalled)
+    with tpuobs.run("stalled") as run:
+        run.log({"loss": 1})
+        assert run.flush(float("inf"))
+    answered.set()
+    eventually(lambda: "tpuobs-open" not in [thread.name for thread in threading.enumerate()])
+    (fallback,) = tmp_path.glob("tpuobs-*")
+    assert "no answer in 1 s" in capsys.readouterr().err
+    assert (len(tpuobs.load(run.id, fallback).series("loss")), tpuobs.runs()) == (1, [])
+
+
+def test_an_integration_that_never_answers_does_not_hold_up_closing(monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr(
+        "tpuobs.recording.session.SOURCES", [lambda _, last: last and answered.wait()]
+    )
+    with tpuobs.run(close_timeout=4) as run:
+        run.log({"loss": 1})
+    answered.set()
+    assert (tpuobs.load(run.id).status, losses()) == ("finished", [1])
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_import_the_script_again_do_not_join_its_run(tmp_path, method):
+    (tmp_path / "train.py").write_text(f"""
+import multiprocessing, tpuobs
+run = tpuobs.run(id="module")
+if __name__ == "__main__":
+    with multiprocessing.get_context({method!r}).Pool(2) as pool:
+        run.log({{"loss": sum(pool.map(abs, [1, 2]))}})
+""")
+    finish(start(sys.executable, tmp_path / "train.py"))
+    (attempt,) = tpuobs.load("module").attempts
+    assert (attempt["status"], len(attempt["processes"]), losses()) == ("finished", 1, [3])

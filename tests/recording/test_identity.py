@@ -5,6 +5,7 @@ import pytest
 import tpuobs
 from standins.metadata import metadata_server
 from standins.runtime import pci_tree
+from support.journals import stored_run
 from support.processes import finish, script, start_script
 
 HOSTS = {"TPU_WORKER_HOSTNAMES": "a,b"}
@@ -48,7 +49,7 @@ def launch(monkeypatch):
 
 
 def trainers():
-    return [card for attempt in tpuobs.runs()[0]._attempts for card in attempt.trainers]
+    return [card for attempt in stored_run()._attempts for card in attempt.trainers]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

@@ -2,6 +2,8 @@
 
 from tpuobs.journal.writer import JournalWriter, new_writer_id
 from tpuobs.model.records import Card, Column
+from tpuobs.reading.listing import summarise
+from tpuobs.store import open_store
 
 
 def card(rank=0, opened=0.0, seen=None, status="finished", run="run", steps=(0, 9), **more):
@@ -22,3 +24,8 @@ def write(folder, card, series=None, notes=(), **options):
     writer.flush()
     writer.close()
     return card
+
+
+def stored_run(store=None):
+    """The newest run, with its cards."""
+    return summarise(open_store(store).cards())[0]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,7 +13,10 @@ from tpuobs.cli.options import JsonFlag, StoreFlag, flag
 from tpuobs.model import formatting, parsing
 from tpuobs.model.errors import TpuobsError
 
-_FIGURES = (
+if TYPE_CHECKING:
+    from tpuobs.diagnosis.comparison import Comparison, RunFigures
+
+_FIGURES: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     ("Step time", "step_time", output.seconds),
     ("Tokens/s", "tokens_per_second", output.number),
     ("MFU", "mfu", output.percent),
@@ -31,15 +35,15 @@ def _percentage(typed: str) -> float:
     return number / 100
 
 
-def _tables(found: dict[str, Any]) -> list[Any]:
+def _tables(found: Comparison) -> list[Any]:
     runs = found["runs"]
     figures = [
-        (title, *(spell(run[key]) for run in runs))
+        (title, *(spell(run.get(key)) for run in runs))
         for title, key, spell in _FIGURES
-        if any(run[key] for run in runs)
+        if any(run.get(key) for run in runs)
     ]
 
-    def spent(run: dict[str, Any], name: str) -> str:
+    def spent(run: RunFigures, name: str) -> str:
         seconds = run["seconds"].get(name, 0.0)
         return (
             f"{formatting.duration(seconds)} ({seconds / (sum(run['seconds'].values()) or 1):.0%})"
@@ -95,5 +99,5 @@ def compare(
         output.show(f"A is {a}, and B is {b}.{verdict}", *_tables(found))
     if allowed is not None and slower_by is None:
         raise TpuobsError("One of the runs has no timed step, so their speeds cannot be compared.")
-    if allowed is not None and slower_by > allowed:
+    if allowed is not None and slower_by is not None and slower_by > allowed:
         raise typer.Exit(1)

@@ -7,7 +7,7 @@ import re
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from tpuobs.cli import output
 from tpuobs.cli.options import RunArgument, StoreFlag, flag
@@ -18,8 +18,11 @@ _FOLLOW_SECONDS = 2.0
 # A sidecar writes its last lines a moment after the trainer has gone.
 _ROUNDS_AFTER_THE_END = 2
 
+if TYPE_CHECKING:
+    from tpuobs.reading.logs import LogRecord
 
-def _line(record: dict[str, Any]) -> str:
+
+def _line(record: LogRecord) -> str:
     when = datetime.datetime.fromtimestamp(record["time"]).isoformat(" ", "microseconds")
     head = f"{when} {record['host']} {record['level'][0].upper()} {record['source']}] "
     lines = (head + record["message"]).split("\n")
@@ -41,7 +44,7 @@ def _pattern(typed: str | None) -> re.Pattern[str] | None:
         raise SettingError(f"--grep {typed!r} is not a regular expression: {error}.") from None
 
 
-def _save(records: list[dict[str, Any]], folder: Path, begun: set[Path]) -> None:
+def _save(records: list[LogRecord], folder: Path, begun: set[Path]) -> None:
     by_host = defaultdict(list)
     for record in records:
         by_host[folder / f"{layout.slug(record['host'])}.log"].append(_line(record) + "\n")

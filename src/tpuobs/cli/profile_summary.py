@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,7 +14,8 @@ from tpuobs.cli.profile import CaptureFlag, fetch_capture
 from tpuobs.model import formatting, layout
 from tpuobs.model.errors import RunNotFoundError, TpuobsError
 
-Summary = dict[str, Any]
+if TYPE_CHECKING:
+    from tpuobs.profiles.trace_summary import Summary
 
 _SHARES = (">COMPUTE", ">COLLECTIVES", ">COPIES", ">IDLE")
 _MOST_CHIPS = 16
@@ -54,12 +55,11 @@ def summary(
             others = _traces(target, store, against)
     with output.working("Reading the traces"):
         found = summarise(traces)
-        if others:
-            found["changes"] = changes(found, summarise(others))
+        changed = changes(found, summarise(others)) if others else None
     if json:
-        output.print_json(found)
-    elif others:
-        output.show(*_changes(found["changes"], top))
+        output.print_json({**found, "changes": changed} if changed else found)
+    elif changed:
+        output.show(*_changes(changed, top))
     else:
         output.show(_facts(found), found["warning"], _ops(found, top), *_places(found))
 
@@ -101,7 +101,7 @@ def _ops(found: Summary, top: int) -> Any:
     return rows and output.table(("OP", ">TIME", ">SHARE", ">COUNT", "KIND", bound), rows)
 
 
-def _share_cells(row: Summary) -> list[object]:
+def _share_cells(row: dict[str, Any]) -> list[object]:
     shares = [output.percent(share) for share in (row["shares"] or {}).values()] or [None] * 4
     return [*shares, output.text(f"<- stands out: {row['odd']}" if row["odd"] else "", "yellow")]
 
@@ -117,7 +117,7 @@ def _places(found: Summary) -> list[Any]:
     ]
 
 
-def _changes(changed: Summary, top: int) -> list[Any]:
+def _changes(changed: dict[str, Any], top: int) -> list[Any]:
     figures: list[tuple[object, ...]] = []
     for title, key, spell in (
         ("Step time", "step_time", formatting.duration),

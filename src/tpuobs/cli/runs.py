@@ -6,7 +6,7 @@ import contextlib
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tpuobs.cli import output
 from tpuobs.cli.options import JsonFlag, RunArgument, StoreFlag, flag
@@ -14,6 +14,10 @@ from tpuobs.model import catalogue, formatting, stamps
 from tpuobs.model.errors import SettingError, TpuobsError
 from tpuobs.model.records import Column, as_labels
 from tpuobs.model.settings import default_dir
+
+if TYPE_CHECKING:
+    from tpuobs.reading.listing import RunSummary
+    from tpuobs.reading.overview import AttemptSummary, MetricSummary, Overview
 
 _MOST_METRICS = 30
 _FORMATS = ("jsonl", "csv", "parquet")
@@ -36,16 +40,29 @@ _STEP_SOURCES = {
 _EVIDENCE = {"programs": "JAX's programs", "arrays": "logged arrays", "host": "the host's clock"}
 
 
-def runs(store: StoreFlag = None, json: JsonFlag = False) -> None:
+def runs(
+    store: StoreFlag = None,
+    name: Annotated[str | None, flag("Only runs of this name. It may have * and ?.")] = None,
+    group: Annotated[str | None, flag("Only runs in this group. It may have * and ?.")] = None,
+    status: Annotated[str | None, flag("Only these statuses, such as failed,lost.")] = None,
+    since: Annotated[str | None, flag("Only runs active since then: 2h, 7d or a date.")] = None,
+    json: JsonFlag = False,
+) -> None:
     """List runs, newest first."""
+    from tpuobs.reading.filters import RunFilter
     from tpuobs.reading.listing import summarise
     from tpuobs.store import open_store
 
+    wanted = RunFilter(name, group, status, since)
     with output.working("Listing runs"):
         opened = open_store(store)
-        found = summarise(opened.cards())
+        everything = summarise(opened.cards())
+    found = [run for run in everything if wanted(run)]
     if json:
         output.print_json([run._as_json() for run in found])
+    elif everything and not found:
+        count = formatting.plural(len(everything), "run")
+        output.show(f"Of the {count} in {opened.location}, none matches.")
     elif not found:
         output.show(f"There are no runs in {opened.location}. Record one with tpuobs.run(name).")
     else:
@@ -64,16 +81,16 @@ def runs(store: StoreFlag = None, json: JsonFlag = False) -> None:
 def show(run: RunArgument = "latest", store: StoreFlag = None, json: JsonFlag = False) -> None:
     """Summarise one run."""
     from tpuobs.reading.history import open_history
-    from tpuobs.reading.overview import overview
+    from tpuobs.reading.overview import headline_figures, overview
 
     with output.working("Reading the run"):
         history = open_history(run, store)
         summary = overview(history)
     if json:
-        output.print_json(summary)
+        output.print_json({**history.summary._as_json(), **headline_figures(history), **summary})
         return
     output.show(
-        output.table(("", ""), _facts(summary)),
+        output.table(("", ""), _facts(history.summary, summary)),
         len(summary["history"]) > 1 and _attempts(summary["history"]),
         summary["metrics"] and _metrics(summary["metrics"]),
         summary["performance"] and _pace(summary),
@@ -84,24 +101,24 @@ def show(run: RunArgument = "latest", store: StoreFlag = None, json: JsonFlag = 
         output.warn(problem)
 
 
-def _facts(summary: dict[str, Any]) -> list[tuple[str, object]]:
+def _facts(run: RunSummary, summary: Overview) -> list[tuple[str, object]]:
     devices = summary["environment"].get("devices")
     ranks, hosts = (
-        formatting.plural(summary["ranks"], "rank"),
-        formatting.plural(summary["hosts"], "host"),
+        formatting.plural(run.ranks, "rank"),
+        formatting.plural(run.hosts, "host"),
     )
-    took = formatting.duration(summary["updated"] - summary["started"])
+    took = formatting.duration(run.updated - run.started)
     facts: list[tuple[str, object]] = [
-        ("Run", output.text(summary["id"], "bold")),
-        ("Status", output.coloured(summary["status"])),
-        ("Started", f"{output.moment(summary['started'])}, and ran for {took}"),
+        ("Run", output.text(run.id, "bold")),
+        ("Status", output.coloured(run.status)),
+        ("Started", f"{output.moment(run.started)}, and ran for {took}"),
         ("Processes", f"{ranks} on {hosts}"),
-        ("Last step", None if summary["last_step"] < 0 else summary["last_step"]),
+        ("Last step", None if run.last_step < 0 else run.last_step),
     ]
-    if summary["loss_name"]:
-        facts.append(("Loss", output.loss(summary["loss"], summary["loss_name"])))
+    if run.loss_name:
+        facts.append(("Loss", output.loss(run.loss, run.loss_name)))
     if summary["evidence"]:
-        numbered = _STEP_SOURCES.get(summary["step_source"], summary["step_source"])
+        numbered = _STEP_SOURCES.get(summary["step_source"] or "", summary["step_source"])
         timed = _EVIDENCE.get(summary["evidence"], summary["evidence"])
         facts.append(("Steps", f"numbered by {numbered}, and timed by {timed}"))
     if devices:
@@ -110,15 +127,16 @@ def _facts(summary: dict[str, Any]) -> list[tuple[str, object]]:
         on_tpu = devices and devices["backend"] == "tpu"
         why = "see `tpuobs check`" if on_tpu else "no TPU was found"
         facts.append(("Chip readings", f"none: {why}"))
-    for title, key in (("Not timed", "untimed"), ("Events", "events"), ("Dropped", "dropped")):
-        if counts := summary[key]:
+    tallies = {"Not timed": summary["untimed"], "Events": summary["events"]}
+    for title, counts in (tallies | {"Dropped": summary["dropped"]}).items():
+        if counts:
             facts.append(
                 (title, ", ".join(f"{name} {n:,}" for name, n in list(counts.items())[:12]))
             )
     return facts
 
 
-def _attempts(attempts: list[dict[str, Any]]) -> Any:
+def _attempts(attempts: list[AttemptSummary]) -> Any:
     rows = [
         (
             *(a["attempt"], output.coloured(a["status"]), output.moment(a["started"])),
@@ -129,7 +147,7 @@ def _attempts(attempts: list[dict[str, Any]]) -> Any:
     return output.table((">ATTEMPT", "STATUS", "STARTED", ">LASTED", ">FROM", ">TO"), rows)
 
 
-def _metrics(metrics: list[dict[str, Any]]) -> Any:
+def _metrics(metrics: list[MetricSummary]) -> Any:
     rows: list[tuple[object, ...]] = [
         (
             Column(m["name"], as_labels(m["labels"])),
@@ -142,7 +160,7 @@ def _metrics(metrics: list[dict[str, Any]]) -> Any:
     return output.table(("METRIC", ">FIRST", ">LAST", ">VALUES"), rows)
 
 
-def _pace(summary: dict[str, Any]) -> Any:
+def _pace(summary: Overview) -> Any:
     rows = []
     for name, overall in summary["performance"].items():
         title, spell = _PACE[name]
@@ -151,7 +169,7 @@ def _pace(summary: dict[str, Any]) -> Any:
     return output.table((heading, ">OVERALL", ">MEDIAN"), rows)
 
 
-def _profiles(summary: dict[str, Any]) -> Any:
+def _profiles(summary: Overview) -> Any:
     rows = []
     for capture in summary["profiles"]:
         paths = [outcome["path"] for outcome in capture["ranks"] if outcome["path"]]

@@ -5,11 +5,40 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from tpuobs.profiles.trace_reading import Chip, Trace, read_trace
 
-Summary = dict[str, Any]
+Shares = dict[str, float] | None  # of the device's time, by category
+
+
+class Op(TypedDict):
+    name: str
+    seconds: float
+    count: int
+    category: str
+    bound_by: str | None
+
+
+class StepTime(TypedDict):
+    step: int
+    seconds: float
+
+
+class Summary(TypedDict):
+    """What `tpuobs profile summary --json` prints."""
+
+    device: str | None
+    ops: list[Op]
+    shares: Shares
+    chips: list[dict[str, Any]]  # a row each, with `shares` and `odd`
+    hosts: list[dict[str, Any]]
+    steps: list[StepTime]
+    steps_timed_on: str
+    peak_hbm_bytes: float | None
+    bound_by: str | None
+    warning: str | None
+
 
 CATEGORIES = ("compute", "collectives", "copies", "idle")
 
@@ -42,12 +71,13 @@ def _mark_odd_one(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return rows
 
 
-def _ops(traces: list[Trace]) -> list[dict[str, Any]]:
-    ops: dict[str, dict[str, Any]] = {}
+def _ops(traces: list[Trace]) -> list[Op]:
+    ops: dict[str, Op] = {}
     for trace in traces:
         for name, op in trace.ops.items():
-            blank = {"name": name, "seconds": 0.0, "count": 0, "category": op.category}
-            row = ops.setdefault(name, blank | {"bound_by": trace.bound_by.get(name)})
+            bound_by = trace.bound_by.get(name)
+            blank = Op(name=name, seconds=0.0, count=0, category=op.category, bound_by=bound_by)
+            row = ops.setdefault(name, blank)
             row["seconds"] += op.seconds
             row["count"] += op.count
     return sorted(ops.values(), key=lambda row: -row["seconds"])
@@ -58,7 +88,7 @@ def summarise(paths: Iterable[Path]) -> Summary:
     traces = [read_trace(path) for path in paths]
     chips = [chip for trace in traces for chip in trace.chips]
     ops, numbers = _ops(traces), sorted({step for trace in traces for step in trace.steps})
-    steps = [{"step": n, "seconds": max(t.steps.get(n, 0.0) for t in traces)} for n in numbers]
+    steps = [StepTime(step=n, seconds=max(t.steps.get(n, 0.0) for t in traces)) for n in numbers]
     bounds = {trace.bound_by.get("Program") for trace in traces}
     chip_rows = [
         {"host": trace.host, "chip": chip.index, "seconds": chip.seconds, "shares": _shares([chip])}
@@ -81,7 +111,7 @@ def summarise(paths: Iterable[Path]) -> Summary:
     }
 
 
-def changes(now: Summary, before: Summary) -> Summary:
+def changes(now: Summary, before: Summary) -> dict[str, Any]:
     """Op times are for one chip, and for one step where both captures mark their steps."""
     by_step = bool(now["steps"] and before["steps"])
 

@@ -17,7 +17,7 @@ from tpuobs.model.errors import SeriesNotFoundError
 from tpuobs.model.records import Card, Column, as_labels
 from tpuobs.reading.attempts import Attempt
 from tpuobs.reading.journals import Floats, Journal, JournalReader
-from tpuobs.reading.listing import RunSummary, find_run
+from tpuobs.reading.listing import StoredRun, find_run
 from tpuobs.store import open_store
 from tpuobs.store.base import Store
 
@@ -100,7 +100,7 @@ class History:
     """A run's journals, read when first needed. `LoadedRun` is its public face."""
 
     def __init__(
-        self, store: Store, summary: RunSummary, reader: JournalReader | None = None
+        self, store: Store, summary: StoredRun, reader: JournalReader | None = None
     ) -> None:
         self.store, self.summary = store, summary
         self.attempts: list[Attempt] = summary._attempts

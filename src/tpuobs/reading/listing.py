@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import os
 from collections import defaultdict
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -12,13 +11,20 @@ from tpuobs.model import catalogue, layout, pace
 from tpuobs.model.errors import RunNotFoundError, SettingError
 from tpuobs.model.records import Card
 from tpuobs.reading.attempts import Attempt, group_attempts, split_runs
-from tpuobs.store import open_store
 from tpuobs.store.base import Store
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    """One row of `tpuobs runs`. `last_step` is -1 until a step has completed."""
+    """One row of `tpuobs runs`. A figure that is not known is None.
+
+    Attributes:
+        attempts, ranks, hosts: How many there are. The last two are of the latest attempt.
+        last_step: The last that completed. It is -1 until one has.
+        started, updated: Unix times.
+        loss, loss_name: The latest loss, which may be NaN, and the series that it comes from.
+        step_time, tokens_per_second, mfu: Totals over the run's timed steps.
+    """
 
     id: str
     name: str
@@ -31,11 +37,17 @@ class RunSummary:
     accelerator: str | None
     started: float
     updated: float
-    loss: float | str | None
+    loss: float | None
     step_time: float | None
     mfu: float | None
     tokens_per_second: float | None
     loss_name: str | None
+
+
+@dataclass(frozen=True)
+class StoredRun(RunSummary):
+    """A summary, with the cards from which the run's journals can be found."""
+
     _attempts: list[Attempt] = field(repr=False, compare=False)
 
     @property
@@ -46,11 +58,14 @@ class RunSummary:
     def _id_given(self) -> bool:
         return self._attempts[0].trainers[0].id_given
 
+    def public(self) -> RunSummary:
+        return RunSummary(**self._as_json())
+
     def _as_json(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if not f.name.startswith("_")}
+        return {one.name: getattr(self, one.name) for one in fields(RunSummary)}
 
 
-def _summarise(run_id: str, attempts: list[Attempt]) -> RunSummary:
+def _summarise(run_id: str, attempts: list[Attempt]) -> StoredRun:
     latest = attempts[-1]
     members = latest.members
     newest_first = [card for attempt in attempts[::-1] for card in attempt.members]
@@ -64,7 +79,7 @@ def _summarise(run_id: str, attempts: list[Attempt]) -> RunSummary:
         old = (card for card in newest_first if name in card.latest and not card.timing_rules)
         return figures.get(name, next((card.latest[name] for card in old), None))
 
-    return RunSummary(
+    return StoredRun(
         id=run_id,
         name=members[0].name,
         group=members[0].group,
@@ -76,7 +91,7 @@ def _summarise(run_id: str, attempts: list[Attempt]) -> RunSummary:
         accelerator=next((card.accelerator for card in newest_first if card.accelerator), None),
         started=attempts[0].started,
         updated=latest.ended,
-        loss=with_loss.latest["loss"] if with_loss else None,
+        loss=float(with_loss.latest["loss"]) if with_loss else None,
         loss_name=with_loss.loss if with_loss else None,
         tokens_per_second=headline(catalogue.TOKEN_RATE),
         step_time=headline(catalogue.STEP_TIME),
@@ -85,7 +100,7 @@ def _summarise(run_id: str, attempts: list[Attempt]) -> RunSummary:
     )
 
 
-def summarise(cards: list[Card]) -> list[RunSummary]:
+def summarise(cards: list[Card]) -> list[StoredRun]:
     """Newest first."""
     by_folder: dict[str, list[Card]] = defaultdict(list)
     for card in cards:
@@ -98,14 +113,9 @@ def summarise(cards: list[Card]) -> list[RunSummary]:
     return sorted(found, key=lambda run: -min(c.opened for c in run._attempts[-1].trainers))
 
 
-def runs(store: str | os.PathLike[str] | None = None) -> list[RunSummary]:
-    """The runs in a folder or `gs://` store, newest first."""
-    return summarise(open_store(store).cards())
-
-
 def find_run(
     store: Store, wanted: str, names: Literal["newest", "unique", "never"] = "newest"
-) -> RunSummary:
+) -> StoredRun:
     """`wanted` is an id, a name or `latest`. `names` says which run a name stands for."""
     wanted = wanted.strip()
     folder, _, number = wanted.partition("~")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from tpuobs.model import catalogue as c
 from tpuobs.model.catalogue import Sample
@@ -25,7 +25,35 @@ _CHIP_FIELDS = {
 _LATENCIES = {summary: name for name, (_, summary, _) in c.DISTRIBUTIONS.items()}
 
 
-def host_state(host: str, samples: Iterable[Sample]) -> dict[str, Any]:
+class HostState(TypedDict):
+    host: str
+    chips: list[dict[str, Any]]  # `chip`, `generation`, `pid`, `process` and `_CHIP_FIELDS`
+    links: dict[str, float]
+    latencies: list[Latency]
+    time: NotRequired[float]  # of the readings, if they come from a store
+
+
+class Latency(TypedDict):
+    name: str
+    kind: str
+    seconds: dict[str, float]  # by statistic
+
+
+class ProcessState(TypedDict):
+    id: str
+    rank: int
+    host: str
+    status: str
+    step: int | None
+    phase: str | None
+    step_time: float | None
+    mfu: float | None
+    loss: float | str | None
+    loss_name: str | None
+    alerts: list[str]
+
+
+def host_state(host: str, samples: Iterable[Sample]) -> HostState:
     """A field with no reading is None."""
     blank = dict.fromkeys(("generation", "pid", "process", *_CHIP_FIELDS.values()))
     chips: dict[int, dict[str, Any]] = defaultdict(blank.copy)
@@ -53,7 +81,7 @@ def host_state(host: str, samples: Iterable[Sample]) -> dict[str, Any]:
     }
 
 
-def process_state(card: Card) -> dict[str, Any]:
+def process_state(card: Card) -> ProcessState:
     return {
         "id": card.run,
         "rank": card.rank,
@@ -69,7 +97,7 @@ def process_state(card: Card) -> dict[str, Any]:
     }
 
 
-def stored_hosts(history: History) -> list[dict[str, Any]]:
+def stored_hosts(history: History) -> list[HostState]:
     """Each host of the latest attempt, from the last readings in its journal."""
     newest = {
         j.card.host: j for j in history.journals(attempt=len(history.attempts), role="sidecar")

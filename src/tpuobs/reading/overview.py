@@ -4,19 +4,71 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from tpuobs.model import catalogue
 from tpuobs.model import pace as paces
-from tpuobs.model.records import Column
+from tpuobs.model.records import Card, Column
 from tpuobs.reading.attempts import status_of
 from tpuobs.reading.captures import captures
 from tpuobs.reading.history import History, is_own, merged, whole_steps
 from tpuobs.reading.journals import Journal
 
-_PROCESS = ("rank", "host", "pid", "slice", "worker", "chip", "last_step", "timing")
+
+class ProcessSummary(TypedDict):
+    rank: int
+    host: str
+    pid: int
+    slice: str | None
+    worker: str | None
+    chip: str | None
+    last_step: int | None
+    timing: str | None
+    status: str
+
+
+class AttemptSummary(TypedDict):
+    attempt: int
+    status: str
+    started: float
+    ended: float
+    first_step: int | None
+    last_step: int | None
+    processes: list[ProcessSummary]
+
+
+class MetricSummary(TypedDict):
+    name: str
+    labels: dict[str, str]
+    rank: int
+    count: int
+    first: float
+    last: float
+    step: int  # of the last value
+
+
+class Overview(TypedDict):
+    """What `tpuobs show --json` prints, beside the fields of `RunSummary`."""
+
+    store: str
+    timing: str | None
+    evidence: str | None
+    step_source: str | None
+    untimed: dict[str, int]
+    history: list[AttemptSummary]
+    metrics: list[MetricSummary]
+    performance: dict[str, float]
+    median_performance: dict[str, float]
+    has_chip_readings: bool
+    profiles: list[dict[str, Any]]  # each is a `Capture`
+    error: dict[str, Any] | None  # the event
+    events: dict[str, int]
+    dropped: dict[str, int]
+    problems: list[str]
+    config: dict[str, Any]
+    environment: dict[str, Any]
 
 
 def user_columns(history: History) -> dict[Column, int]:
@@ -60,63 +112,91 @@ def _totals(journal: Journal) -> paces.Totals:
     return totals
 
 
-def attempts(history: History) -> list[dict[str, Any]]:
+def headline_figures(history: History) -> dict[str, float | None]:
+    """As in `RunSummary`, but from the journals, for a run whose cards have no totals."""
+    figures = pace(history)
+    return {
+        "step_time": figures.get(catalogue.STEP_TIME),
+        "tokens_per_second": figures.get(catalogue.TOKEN_RATE),
+        "mfu": figures.get(catalogue.MFU),
+    }
+
+
+def _process(card: Card) -> ProcessSummary:
+    return ProcessSummary(
+        rank=card.rank,
+        host=card.host,
+        pid=card.pid,
+        slice=card.slice,
+        worker=card.worker,
+        chip=card.chip,
+        last_step=card.last_step,
+        timing=card.timing,
+        status=status_of(card),
+    )
+
+
+def attempts(history: History) -> list[AttemptSummary]:
     return [
-        {
-            "attempt": attempt.number,
-            "status": attempt.status,
-            "started": attempt.started,
-            "ended": attempt.ended,
-            "first_step": attempt.first_step,
-            "last_step": attempt.last_step,
-            "processes": [
-                {name: getattr(card, name) for name in _PROCESS} | {"status": status_of(card)}
-                for card in attempt.members
-            ],
-        }
+        AttemptSummary(
+            attempt=attempt.number,
+            status=attempt.status,
+            started=attempt.started,
+            ended=attempt.ended,
+            first_step=attempt.first_step,
+            last_step=attempt.last_step,
+            processes=[_process(card) for card in attempt.members],
+        )
         for attempt in history.attempts
     ]
 
 
-def overview(history: History) -> dict[str, Any]:
-    metrics = []
+def metrics(history: History) -> list[MetricSummary]:
+    found = []
     for column, rank in user_columns(history).items():
         journals = [j for j in history.journals(rank=rank, role="trainer") if column in j.blocks]
         series = merged(journals, column)
         # After a rollback, the highest step is one that was abandoned.
         step, _, last = journals[-1].last_row(column)
-        metrics.append(
-            {"name": column.name, "labels": dict(column.labels), "rank": rank, "count": len(series)}
-            | {"first": series.values[0], "last": last, "step": int(whole_steps(np.array(step)))}
+        found.append(
+            MetricSummary(
+                name=column.name,
+                labels=dict(column.labels),
+                rank=rank,
+                count=len(series),
+                first=series.values[0],
+                last=last,
+                step=int(whole_steps(np.array(step))),
+            )
         )
+    return found
+
+
+def overview(history: History) -> Overview:
     dropped: Counter[str] = Counter()
     for journal in history.journals():
         dropped.update(journal.card.dropped)
-    readings = (c.name for journal in history.journals(role="sidecar") for c in journal.blocks)
-    latest = len(history.attempts)
-    failures = [e for e in history.events if e["name"] == "exception" and e["source"] != "user"]
-    figures, pacemakers = pace(history), _pacemakers(history)
+    pacemakers = _pacemakers(history)
     untimed = sum((Counter(journal.card.untimed) for journal in pacemakers), Counter[str]())
     timed = next((j.card for j in pacemakers[::-1] if j.card.timing), pacemakers[-1].card)
-    return history.summary._as_json() | {
-        "step_time": figures.get(catalogue.STEP_TIME),
-        "tokens_per_second": figures.get(catalogue.TOKEN_RATE),
-        "mfu": figures.get(catalogue.MFU),
-        "store": history.store.location,
-        "timing": timed.timing,
-        "evidence": timed.evidence,
-        "step_source": timed.step_source,
-        "untimed": dict(untimed),
-        "history": attempts(history),
-        "metrics": metrics,
-        "performance": figures,
-        "median_performance": median_pace(history),
-        "has_chip_readings": any(name.startswith("tpu/") for name in readings),
-        "profiles": [asdict(capture) for capture in captures(history)],
-        "error": next((e for e in failures if e["attempt"] == latest), None),
-        "events": dict(Counter(event["name"] for event in history.events)),
-        "dropped": dict(dropped),
-        "problems": history.problems,
-        "config": history.latest("config"),
-        "environment": history.latest("environment"),
-    }
+    readings = (c.name for journal in history.journals(role="sidecar") for c in journal.blocks)
+    failures = [e for e in history.events if e["name"] == "exception" and e["source"] != "user"]
+    return Overview(
+        store=history.store.location,
+        timing=timed.timing,
+        evidence=timed.evidence,
+        step_source=timed.step_source,
+        untimed=dict(untimed),
+        history=attempts(history),
+        metrics=metrics(history),
+        performance=pace(history),
+        median_performance=median_pace(history),
+        has_chip_readings=any(name.startswith("tpu/") for name in readings),
+        profiles=[asdict(capture) for capture in captures(history)],
+        error=next((e for e in failures if e["attempt"] == len(history.attempts)), None),
+        events=dict(Counter(event["name"] for event in history.events)),
+        dropped=dict(dropped),
+        problems=history.problems,
+        config=history.latest("config"),
+        environment=history.latest("environment"),
+    )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tpuobs.reading.captures import captures
 from tpuobs.reading.history import History
-from tpuobs.reading.listing import RunSummary, summarise
+from tpuobs.reading.listing import StoredRun, summarise
 from tpuobs.store.base import Store
 
 
-def remove(store: Store, run: RunSummary) -> None:
+def remove(store: Store, run: StoredRun) -> None:
     """Runs such as `name` and `name~2` share a folder, and only this one's files go."""
     if len(summarise(store.cards(run._folder))) == 1:
         store.delete_run(run._folder)

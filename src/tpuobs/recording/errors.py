@@ -15,7 +15,8 @@ _MOST_WARNINGS = 100
 
 def say(message: str) -> None:
     """Straight to stderr: the user's logging may be unconfigured, or may feed this run."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed
+    # stderr may be closed, or a signal handler may have interrupted a write to it.
+    with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):
         sys.stderr.write(f"tpuobs: {printable(message)}\n")
         sys.stderr.flush()
 

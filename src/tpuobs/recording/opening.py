@@ -54,11 +54,29 @@ def run(
 ) -> Run:
     """Opens a run. Use it in a `with` block, call `finish()`, or let it close at exit.
 
-    Each setting also comes from TPUOBS_<NAME>; docs/settings.md describes them. A setting that
-    cannot be used raises ValueError here. After that, tpuobs warns and training goes on.
+        with tpuobs.run("llama-8b", config=config, store="gs://bucket/runs") as run:
+            for step, batch in enumerate(run.batches(loader)):
+                with run.step(step):
+                    state, metrics = train_step(state, batch)
+                    run.log(metrics)
+
+    Each setting also comes from TPUOBS_<NAME>, and docs/settings.md describes them all.
+
+    Args:
+        name: What the run is called. By default, the script's name.
+        id: The same id again continues the run. By default it comes from the launcher.
+        config: Hyperparameters, as a dict or a config object. Secrets are masked.
+        store: A `gs://` address or a shared folder, to which the run is copied.
+        export: Further destinations, such as `prometheus` or `cloud-logging`.
+        tokens_per_step, flops_per_step: For the whole job. They give throughput and MFU.
+        strict: Raise when data is lost, instead of warning.
+
+    Raises:
+        ValueError: A setting cannot be used. After opening, tpuobs warns and training goes on.
+        ImportError: A destination needs an extra that is not installed.
     """
     arguments = dict(locals())
-    if parsing.setting("disabled", parsing.switch):
+    if parsing.setting("disabled", parsing.switch) or identity.is_spawned_helper():
         return Run(id or "disabled")
     settings = Settings.resolve(arguments)
     if settings.sidecar:

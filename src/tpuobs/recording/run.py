@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -213,7 +214,22 @@ class Run:
         python_tracer: int = 0,
         options: Mapping[str, Any] | None = None,
     ) -> ProfileBlock:
-        """Captures an XProf trace of a block, or of each call of a decorated function."""
+        """Captures an XProf trace of a block, or of each call of a decorated function.
+
+            with run.profile("warm"):
+                train_step(state, batch)
+
+        It waits for the device at both ends. A capture that fails gives a warning.
+
+        Args:
+            name: Becomes part of the capture's name.
+            ranks: Those that capture. By default, all.
+            host_tracer, python_tracer: JAX's levels of detail, from 0 to 3.
+            options: JAX's `advanced_configuration`.
+
+        Raises:
+            ValueError: An argument cannot be used.
+        """
         wanted = TraceOptions(name, ranks, host_tracer, python_tracer, options)
         return ProfileBlock(self._captures, wanted)
 
@@ -232,7 +248,13 @@ class Run:
     ) -> None:
         """Captures steps `start` to `stop - 1`, and again `every` so many steps.
 
-        With `relative`, they are counted from the next step, which suits a resumed run.
+            run.profile_steps(10, 15, every=1000)
+
+        With `relative`, they are counted from the next step, which suits a resumed run. The other
+        arguments are those of `profile`.
+
+        Raises:
+            ValueError: An argument cannot be used, such as `stop <= start`.
         """
         wanted = TraceOptions(name, ranks, host_tracer, python_tracer, options)
         start = parsing.parse("start", parsing.index, start)
@@ -246,7 +268,14 @@ class Run:
                 session.captures.logged(session.loop.numbering.step, again=True)
 
     def flush(self, timeout: float | None = None) -> bool:
-        """Waits until everything logged is in the journal. False if the time ran out first."""
+        """Waits until everything logged is in the journal, so that a reader can see it.
+
+        Args:
+            timeout: The most seconds to wait, which may be infinite. By default `close_timeout`.
+
+        Returns:
+            False if the time ran out first, or the disk cannot be written.
+        """
         session = self._session
         if session is None:
             return True
@@ -281,9 +310,9 @@ class Run:
         self._session = session
         self._exit_watch.start()
         self._cancel_child_hook = at_child_exit(self.finish)
-        open_runs.append(self)
         self._close_first_at_exit()
         session.start()
+        open_runs.append(self)  # only now can a signal handler find it
         for name in ("loss", *_AMOUNTS):
             _change_setting(session, name, getattr(session.settings, name))
 
@@ -298,7 +327,8 @@ class Run:
         if session is None or not self._closing.acquire(blocking=False):
             return
         self._session = None
-        open_runs.remove(self)
+        with contextlib.suppress(ValueError):  # it was interrupted as it opened
+            open_runs.remove(self)
         self._exit_watch.stop()
         atexit.unregister(self.finish)
         if self._cancel_child_hook:

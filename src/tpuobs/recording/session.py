@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 import traceback
@@ -100,10 +101,8 @@ class Session:
             Task("read device memory", 10.0, usage.sample_devices),
             Task("take an integration's readings", 2.0, self._ask_sources),
         ]
-        self._monitors = [
-            PeriodicTasks("monitor", errors, own),
-            PeriodicTasks("jax", errors, asking_jax),
-        ]
+        self._monitor = PeriodicTasks("monitor", errors, own)
+        self._jax_monitor = PeriodicTasks("jax", errors, asking_jax)
 
     @property
     def close_timeout(self) -> float:
@@ -114,8 +113,8 @@ class Session:
         self._hooks.attach(self.settings.instrument)
         self._poller.start()
         self.writer.start()
-        for monitor in self._monitors:
-            monitor.start()
+        self._monitor.start()
+        self._jax_monitor.start()
         if self._launch.pathways:
             message = (
                 "under Pathways one process drives every host, so hosts cannot be told apart "
@@ -199,22 +198,30 @@ class Session:
                 self.captures.close()
                 self.captures.profiler.close(until(0.6))
             if SOURCES and until(0.5) > 1:
-                with self.errors.contained("take an integration's last readings"):
-                    self._ask_sources(closing=True)
-            self._warn_if_steps_restart(closing=True)
+                last_readings = functools.partial(self._ask_sources, closing=True)
+                self._jax_monitor.call("take the last readings", last_readings, until(0.5))
+            if self.loop.numbering.is_counted:
+                check = functools.partial(self._warn_if_steps_restart, closing=True)
+                self._monitor.call("check the step numbers", check, until(0.6))
             self.writer.flush(until(0.7))
         finally:  # a second Ctrl-C still leaves a last word
             self._log_events.stop()
             self._hooks.detach()
-            for monitor in self._monitors:
-                monitor.stop(until(0.75))
+            self._jax_monitor.stop(until(0.75))
             self._poller.stop(until(0.8))
-            closed = self.writer.close(status, until(0.98))
-        if closed:
-            self._sidecar.wait_for_delivery(began + 0.9 * allowed)
-        else:
+            try:
+                self._close_journal(status, until)
+            finally:
+                self._monitor.stop(until(1.0))
+
+    def _close_journal(self, status: str, until: Callable[[float], float]) -> None:
+        if not self.writer.close(status, until(0.98)):
             message = f"the journal in {self._folder} was still being written at close_timeout."
             self.errors.warn("close", message)
+            return
+        # Even looking at what has been delivered can block, on a stalled disk.
+        wait = functools.partial(self._sidecar.wait_for_delivery, time.monotonic() + until(0.9))
+        self._monitor.call("wait for delivery", wait, until(1.0))
 
     def _wait_while_steps_end(self) -> float:
         """The host can be 32 steps ahead. Returns the time from which the timeout counts."""

@@ -21,6 +21,7 @@ ITEM_BYTES = 256
 VALUE_BYTES = 48
 ARRAY_BYTES = 1024
 
+_RESERVED_BYTES = limits.MIB
 _HURRY_BYTES = limits.QUEUE_BYTES // 16
 
 
@@ -69,7 +70,7 @@ class FlushRequest:
 
     def __init__(self) -> None:
         self.done = Wakeup()
-        self.is_written = False
+        self.is_written: bool | None = None  # false if the disk is failing
 
 
 Item = Stamp | InFlight | LogCall | NoteItem | Readings | CardChange | Alert | FlushRequest
@@ -93,13 +94,16 @@ class WriteQueue:
         return True
 
     def put_anyway(self, item: Item, cost: int = ITEM_BYTES) -> None:
-        """For the few items that must not be dropped."""
-        self.size += cost
-        self.items.append(item)
+        """For the few items that matter most, which may use the last of the room."""
+        if self.size + cost <= limits.QUEUE_BYTES:
+            self.size += cost
+            self.items.append(item)
+        else:
+            self._errors.count("queue_full")
 
     def _has_room(self, item: Item, cost: int) -> bool:
         self.wakeup.set()
-        if self.size + cost <= limits.QUEUE_BYTES:
+        if self.size + cost <= limits.QUEUE_BYTES - _RESERVED_BYTES:
             if self.size > limits.QUEUE_BYTES // 2:
                 time.sleep(0)  # lets the writer have the GIL; waits for nothing else
             return True

@@ -11,7 +11,7 @@ from typing import Any
 from tpuobs.diagnosis.doctor import Diagnosis, diagnose
 from tpuobs.reading.captures import captures
 from tpuobs.reading.history import History
-from tpuobs.reading.listing import RunSummary, find_run
+from tpuobs.reading.listing import StoredRun, find_run
 from tpuobs.store.base import Store
 
 _MOST_OPEN = 8
@@ -28,7 +28,7 @@ class OpenRun:
         return diagnose(self.history)
 
 
-def _state(summary: RunSummary) -> list[object]:
+def _state(summary: StoredRun) -> list[object]:
     return [
         (c.writer, c.seen, c.closed) for a in summary._attempts for c in a.trainers + a.sidecars
     ]

@@ -163,7 +163,8 @@ def _profiles(run: OpenRun, query: Query) -> Any:
 def _profile(run: OpenRun, query: Query) -> Any:
     capture = trace_files.choose_capture(run.history, query.get("capture"))
     found = trace_summary.summarise(trace_files.fetch(run.history, capture)[1])
-    return found | {
+    return {
+        **found,
         "ops": found["ops"][:15],
         "op_seconds": sum(op["seconds"] for op in found["ops"]),
     }

@@ -25,6 +25,12 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
+def is_spawned_helper() -> bool:
+    """Whether `multiprocessing` is importing the script again, to start a loader's worker."""
+    process = sys.modules.get("multiprocessing.process")
+    return bool(process and getattr(process.current_process(), "_inheriting", False))
+
+
 def _process_age() -> float:
     """Seconds since the process started; 0 where that cannot be read."""
     try:

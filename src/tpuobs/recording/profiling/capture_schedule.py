@@ -36,7 +36,7 @@ class CaptureSchedule:
         self._waiting: list[Window] = []
         self._open: tuple[Capture, int] | None = None  # and the step that it stops before
         self._previous: int | None = None
-        self._changing = threading.Lock()
+        self._changing = threading.RLock()  # a signal handler may call in while it is held
 
     def add(self, window: Window) -> None:
         with self._changing:

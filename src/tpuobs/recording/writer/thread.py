@@ -68,8 +68,13 @@ class WriterThread:
         request = FlushRequest()
         self._queue.put_anyway(request)
         self._queue.wakeup.set()
-        request.done.wait(min(max(timeout, 0.0), threading.TIMEOUT_MAX / 2))
-        return request.is_written
+        deadline = time.monotonic() + timeout
+        # Another thread, or a signal handler, may close the run meanwhile.
+        while (
+            request.is_written is None and self._thread.is_alive() and time.monotonic() < deadline
+        ):
+            request.done.wait(min(max(deadline - time.monotonic(), 0.0), _TICK))
+        return bool(request.is_written)
 
     def close(self, status: str, timeout: float) -> bool:
         self._last_status = status
