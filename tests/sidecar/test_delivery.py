@@ -15,9 +15,9 @@ from support.processes import (
     start_script,
 )
 from tpuobs.model.errors import DeliveryError
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sidecar import back_off
 from tpuobs.sidecar.delivery import Delivery
-from tpuobs.sidecar.options import Options
 from tpuobs.sinks import mirror
 
 STORE = "gs://bucket/runs"
@@ -184,8 +184,9 @@ def test_a_runs_own_sidecar_leaves_stdout_to_sync(folder):
 def test_destinations_that_start_together_import_their_clients_in_turn(gcs, cloud_logging, otlp):
     source = """
         from concurrent.futures import ThreadPoolExecutor
-        from tpuobs.sidecar.destinations import Destination, make_sink
-        from tpuobs.sidecar.options import Options
+        from tpuobs.model.destinations import Destination
+        from tpuobs.sinks.factory import make_sink
+        from tpuobs.model.sidecar_options import Options
 
         CLIENTS = ("tpuobs.store.gcs", "tpuobs.sinks.cloud_logging", "tpuobs.sinks.otlp")
 

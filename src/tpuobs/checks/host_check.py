@@ -16,14 +16,15 @@ from collections.abc import Callable
 from tpuobs.checks.result import Check
 from tpuobs.collectors import pci
 from tpuobs.model import chips, formatting, layout, limits
+from tpuobs.model.destinations import PROFILES, Destination
 from tpuobs.model.errors import TpuobsError
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.recording.process.environment import installed_versions
 from tpuobs.recording.writer.folder import is_on_gcsfuse
-from tpuobs.sidecar.destinations import Destination, destinations, make_sink
 from tpuobs.sidecar.explain import why_no_readings
-from tpuobs.sidecar.options import Options
 from tpuobs.sidecar.polling import Polling
+from tpuobs.sinks.factory import make_sink
 
 
 def _chips() -> Check:
@@ -53,7 +54,7 @@ def _versions() -> Check:
 
 
 def _metric_service(options: Options) -> Check:
-    polling = Polling(dataclasses.replace(options, collectors=("tpumonitoring", "runtime")))
+    polling = Polling(dataclasses.replace(options, collector=("tpumonitoring", "runtime")))
     while not polling.has_polled_all():
         time.sleep(0.05)
     state, why = why_no_readings(polling) or ("ok", "The TPU runtime's metrics are being read.")
@@ -86,8 +87,8 @@ def check_host(options: Options, seconds: float) -> list[Check]:
         "metric service": lambda: _metric_service(options),
         "folder": lambda: _folder(options),
     }
-    for destination in sorted(destinations(Card("", ""), options), key=str):
-        if destination.sink != "profiles":
+    for destination in sorted(options.destinations(Card("", "")), key=str):
+        if destination.sink != PROFILES:
             checks[destination.sink] = functools.partial(_destination, destination, options)
     late = f"No answer within {formatting.duration(seconds)}."
     results = {name: Check(name, "failed", late) for name in checks}

@@ -20,7 +20,10 @@ _GRACE_SECONDS = 15.0
 
 
 class _Line:
-    """One connection, carrying a line of JSON at a time."""
+    """One connection, carrying a line of JSON at a time for the main thread.
+
+    Neither method raises: a peer that has gone, or is late, reads as None.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -91,11 +94,9 @@ def _follow(
                 slice_check.probe(f"{address[0]}:{address[1] + 1}", len(names), rank, seconds)
             )
             answer = line.receive(deadline)
-    return (
-        [Check(*check) for check in answer]
-        if answer
-        else [slice_check.roll_call(names[:1], [None])]
-    )
+    if not answer:
+        return [slice_check.roll_call(names[:1], [None])]
+    return [Check(*check) for check in answer]
 
 
 def check_slice(coordinator: str, names: Sequence[str], rank: int, seconds: float) -> list[Check]:

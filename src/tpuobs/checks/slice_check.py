@@ -106,23 +106,21 @@ def roll_call(names: Sequence[str], answers: Sequence[object]) -> Check:
 
 def judge(names: Sequence[str], answers: Sequence[Report | None]) -> list[Check]:
     checks = [roll_call(names, answers)]
-    if not (
-        reports := {name: report for name, report in zip(names, answers, strict=True) if report}
-    ):
+    reports = {name: report for name, report in zip(names, answers, strict=True) if report}
+    if not reports:
         return checks
     versions = {
         host: ", ".join(f"{n} {v}" for n, v in sorted(report["versions"].items()) if n != "tpuobs")
         for host, report in reports.items()
     }
     checks.append(_agreement("versions", versions))
-    if started := {
-        host: report["devices"] for host, report in reports.items() if "devices" in report
-    }:
+    started = {host: report["devices"] for host, report in reports.items() if "devices" in report}
+    if started:
         checks.append(_agreement("devices", started))
-    if others := [
-        host for host, report in reports.items() if report.get("backend", "tpu") != "tpu"
-    ]:
+    others = [host for host, report in reports.items() if report.get("backend", "tpu") != "tpu"]
+    if others:
         checks.append(Check("backend", "warning", f"JAX is not using TPUs on {_few(others)}."))
-    if timed := {host: report for host, report in reports.items() if "matmul_seconds" in report}:
+    timed = {host: report for host, report in reports.items() if "matmul_seconds" in report}
+    if timed:
         checks.append(_speed(timed))
     return [*checks, _progress(reports)]

@@ -25,7 +25,11 @@ def _check_slice(coordinator: str | None, seconds: float) -> list[Check]:
     knows_all = len(launch.hosts) == hosts
     names = [f"worker {n}" + (f" ({launch.hosts[n]})" if knows_all else "") for n in range(hosts)]
     first_slice = os.environ.get("MEGASCALE_COORDINATOR_ADDRESS", "").partition(":")[0]
-    typed = coordinator or first_slice or [*launch.hosts, None][0] or (hosts == 1 and "127.0.0.1")
+    typed = coordinator or first_slice
+    if not typed and launch.hosts:
+        typed = launch.hosts[0]
+    if not typed and hosts == 1:
+        typed = "127.0.0.1"
     if not typed or rank >= hosts:
         raise SettingError("Set RANK and WORLD_SIZE, and give host 0's address as --coordinator.")
     with_port = typed if ":" in typed else f"{typed.strip()}:{rendezvous.PORT}"

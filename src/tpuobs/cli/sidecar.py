@@ -12,19 +12,18 @@ import typer
 from tpuobs.cli import output
 from tpuobs.cli.options import DirFlag, JsonFlag, flag
 from tpuobs.model import formatting, parsing
+from tpuobs.model.destinations import EXPORTS, PROMETHEUS, require_extras
 from tpuobs.model.parsing import setting
-from tpuobs.model.settings import default_dir, require_extras
+from tpuobs.model.settings import default_dir
+from tpuobs.model.sidecar_options import COLLECTORS, Options
 
 if TYPE_CHECKING:
-    from tpuobs.sidecar.options import Options
     from tpuobs.sidecar.sync import Outcome
 
 Text = str | None
 Several = list[str] | None
 MirrorFlag = Annotated[Text, flag("Mirror runs to this folder or gs://bucket/path.", "--store")]
-ExportFlag = Annotated[
-    Several, flag(f"One of {', '.join(parsing.EXPORTS)}. Repeatable.", "--export")
-]
+ExportFlag = Annotated[Several, flag(f"One of {', '.join(EXPORTS)}. Repeatable.", "--export")]
 ProjectFlag = Annotated[Text, flag("The Google Cloud project, for cloud-logging.", "--project")]
 AllRanksFlag = Annotated[
     bool, flag("Export every rank's logged values, not only 0's.", "--all-ranks")
@@ -34,8 +33,6 @@ AllRanksFlag = Annotated[
 def sidecar_options(
     folder: Text, store: Text, export: Several, project: Text, usual: str
 ) -> Options:
-    from tpuobs.sidecar.options import Options
-
     exports = setting("export", parsing.exports, export or None)
     options = Options(
         dir=setting("dir", parsing.folder, folder) or default_dir(),
@@ -55,9 +52,7 @@ def sidecar(
     listen: Annotated[Text, flag("Where to serve /metrics. Default: 127.0.0.1:10431.")] = None,
     interval: Annotated[Text, flag("Time between polls. Default: 5s.")] = None,
     host_agent_interval: Annotated[Text, flag("The same for the host agent. Default: 60s.")] = None,
-    collector: Annotated[
-        Several, flag("Run only these: tpumonitoring, runtime, pci, host, driver_log.")
-    ] = None,
+    collector: Annotated[Several, flag(f"Run only these: {', '.join(COLLECTORS)}.")] = None,
     no_collector: Annotated[Several, flag("Switch a collector off. Repeatable.")] = None,
     driver_logs: Annotated[
         Text, flag("libtpu's logs. Default: TPU_LOG_DIR or /tmp/tpu_logs.")
@@ -71,23 +66,16 @@ def sidecar(
     linger: Annotated[Text, flag("With that, the longest wait. Default: 10m.")] = None,
 ) -> None:
     """Collect readings, serve /metrics and send runs on. Each flag is also TPUOBS_<FLAG>."""
+    # A flag that was left out is None, False or empty, and gives way to its variable.
+    flags = {name: value or None for name, value in locals().items()}
     from tpuobs.sidecar.service import Sidecar
 
-    options = sidecar_options(dir, store, export, project, "prometheus").with_tuning(
-        interval=interval,
-        host_agent_interval=host_agent_interval,
-        collector=collector or None,
-        no_collector=no_collector or None,
-        driver_logs=driver_logs,
-        all_ranks=all_ranks or None,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-    )
+    options = sidecar_options(dir, store, export, project, PROMETHEUS).with_tuning(**flags)
     options.listen = setting("listen", parsing.address, listen)
     options.exit_when_done = bool(setting("exit_when_done", parsing.switch, exit_when_done or None))
     if (seconds := setting("linger", parsing.duration, linger)) is not None:
         options.linger = seconds
-    logging.basicConfig(format="%(asctime)s tpuobs: %(message)s", stream=sys.stderr)
+    logging.basicConfig(format="%(asctime)s %(levelname)s tpuobs: %(message)s", stream=sys.stderr)
     logging.getLogger("tpuobs").setLevel(logging.INFO)
     Sidecar(options).run()
     sys.stdout.flush()
@@ -129,8 +117,9 @@ def sync(
         output.print_json(rows)
     elif not outcomes:
         output.warn(f"No run in {options.dir} has a destination. Give --store or --export.")
-    for name, outcome in () if json else outcomes.items():
-        output.warn(_describe(name, outcome))
+    else:
+        for name, outcome in outcomes.items():
+            output.warn(_describe(name, outcome))
     sys.stdout.flush()
     if any(outcome.error for outcome in outcomes.values()):
         os._exit(1)  # a thread may still be waiting on that destination
@@ -144,5 +133,5 @@ def _describe(name: str, outcome: Outcome) -> str:
     gaps = (f"{formatting.plural(n, 'segment')} of {run}" for run, n in outcome.skipped.items())
     return (
         f"{name} has all that is still here, but lacks {', '.join(gaps)}. "
-        "They were freed once a store held them; copy them from there."
+        "They were freed here once a store held them. If no store has them now, they are lost."
     )

@@ -23,16 +23,16 @@ _MOST_LATENCIES = 16
 
 @contextlib.contextmanager
 def _this_host(folder: str | None, interval: float) -> Iterator[Callable[[], View]]:
+    from tpuobs.model.sidecar_options import Options
     from tpuobs.reading import live
     from tpuobs.sidecar.explain import why_no_readings
-    from tpuobs.sidecar.options import Options
     from tpuobs.sidecar.polling import Polling
     from tpuobs.sidecar.watcher import Watcher, live_trainers
 
     root = parsing.setting("dir", parsing.folder, folder) or default_dir()
     watcher = Watcher(root)
     polling = Polling(
-        Options(root, interval=interval, collectors=("tpumonitoring", "runtime", "pci"))
+        Options(root, interval=interval, collector=("tpumonitoring", "runtime", "pci"))
     )
 
     def look() -> View:

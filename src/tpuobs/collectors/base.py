@@ -1,19 +1,35 @@
-"""What every collector returns."""
+"""What every collector is given, and what it returns."""
 
 from __future__ import annotations
 
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.model.catalogue import Sample
+from tpuobs.model.chips import LocalChip
 from tpuobs.model.records import Note
+from tpuobs.model.sidecar_options import Options
 
 RUNTIME_PORT = 8431  # fixed in libtpu's SDK
 
 NO_WORKLOAD = "no TPU workload is running"
 NO_ANSWER = "the TPU runtime does not answer"
 NO_READINGS = "the TPU runtime answers, but has no readings"
+NO_LIBTPU = "libtpu is not installed"
+NO_TPU_INFO = "tpu-info is not installed"
+# A healthy host has these problems when it has no TPU, or no job has started on it yet.
+NOTHING_TO_READ = (NO_WORKLOAD, NO_READINGS, NO_LIBTPU, NO_TPU_INFO)
+
+
+class Context(NamedTuple):
+    """What each collector module's `create` is given."""
+
+    options: Options
+    chips: Sequence[LocalChip]
+    chip_map: DeviceChipMap
 
 
 @dataclass
@@ -26,6 +42,8 @@ class Poll:
 
 
 class Collector(Protocol):
+    """A source of readings. One thread polls it, over and over, and then closes it."""
+
     def poll(self) -> Poll:
         """Must return within a deadline of its own."""
 

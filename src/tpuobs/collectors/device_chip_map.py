@@ -15,7 +15,11 @@ from tpuobs.model.chips import LocalChip
 
 
 class DeviceChipMap:
-    """Shared by the two collectors that read the runtime."""
+    """Ties readings to chips, for the two collectors that read the runtime.
+
+    They share one thread, on which `runtime` fills in the ids before `tpumonitoring` uses them. A
+    reading that cannot be tied to a chip gives None, never a guess.
+    """
 
     def __init__(self, chips: Sequence[LocalChip]) -> None:
         self._pci_chips = len(chips)

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tpuobs.collectors.base import Poll
+from tpuobs.collectors.base import Context, Poll
 from tpuobs.collectors.log_records import LEVELS, LogParser, LogRecord
 from tpuobs.model import catalogue, failures, layout, limits, records, redact
 from tpuobs.model.catalogue import Sample
@@ -26,6 +26,12 @@ def default_folder() -> Path:
 
 
 class DriverLog:
+    """Reads what libtpu has added to its logs since the last poll.
+
+    Its polling thread and the main thread both call `poll`, under one lock. Offsets are saved after
+    each poll, so no record is taken twice, and bytes that are skipped in a flood are counted.
+    """
+
     def __init__(self, folder: Path, offsets_file: Path) -> None:
         self._folder, self._offsets_file = folder, offsets_file
         self._parsers: dict[str, LogParser] = {}
@@ -73,7 +79,8 @@ class DriverLog:
         stat = path.stat()
         is_old = stat.st_mtime < self._began - _OLD_SECONDS
         offset = self._offsets.get(path.name, stat.st_size if is_old else 0)
-        offset = 0 if offset > stat.st_size else offset
+        if offset > stat.st_size:  # the file was truncated
+            offset = 0
         if path.name not in self._parsers:
             self._parsers[path.name] = LogParser(path.name, time.time())
         parser, data = self._parsers[path.name], b""
@@ -86,7 +93,10 @@ class DriverLog:
             with path.open("rb") as file:
                 file.seek(offset)
                 data = file.read(_BYTES_PER_POLL)
-        for record in parser.feed(data) + (parser.finish() if to_the_end or not data else []):
+        whole = parser.feed(data)
+        if to_the_end or not data:
+            whole += parser.finish()
+        for record in whole:
             self._take(record, poll)
         return offset + len(data)
 
@@ -106,8 +116,16 @@ class DriverLog:
             name, severity = "driver_log", "warning" if record.level == "warning" else "error"
             suppressed = self._warning_limit.admit(record.source)
         if suppressed is not None:
-            details |= {"suppressed": suppressed} if suppressed else {}
+            if suppressed:
+                details["suppressed"] = suppressed
             poll.notes.append(records.event(name, record.time, None, details, severity))
 
     def close(self) -> None:
         pass
+
+
+def create(context: Context) -> DriverLog:
+    return DriverLog(
+        context.options.driver_logs or default_folder(),
+        context.options.dir / layout.PRIVATE / "driver-log.json",
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tpuobs.collectors.base import Poll
+from tpuobs.collectors.base import Context, Poll
 from tpuobs.model import catalogue as c
 from tpuobs.model.catalogue import Sample
 
@@ -20,6 +20,8 @@ def _busy_and_total() -> tuple[float, float]:
 
 
 class Host:
+    """Reads psutil on its polling thread. CPU use needs two polls, so the first has none."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._cpu: tuple[float, float] | None = None
@@ -52,3 +54,7 @@ class Host:
 
     def close(self) -> None:
         pass
+
+
+def create(context: Context) -> Host:
+    return Host(context.options.dir)

@@ -24,6 +24,11 @@ class LogRecord:
 
 
 class LogParser:
+    """Splits one file's bytes into records, under its DriverLog's lock.
+
+    Between calls it holds at most one unfinished line and one open record, each of bounded size.
+    """
+
     def __init__(self, file_name: str, now: float) -> None:
         # A record has no year; its file's name does.
         today, dated = datetime.date.fromtimestamp(now), _FILE_DATE.search(file_name)

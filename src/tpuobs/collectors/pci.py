@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tpuobs.collectors.base import Poll
+from tpuobs.collectors.base import Context, Poll
 from tpuobs.model import catalogue
 from tpuobs.model.catalogue import Sample
 from tpuobs.model.chips import LocalChip
@@ -20,8 +20,10 @@ _SCAN_SECONDS = 30.0
 def owners(chips: Sequence[LocalChip], proc: Path = Path("/proc")) -> dict[int, tuple[int, str]]:
     """The pid and name of each chip's holder, among the processes that this user may see."""
     chip_of = {file: index for index, chip in enumerate(chips) for file in chip.device_files}
+    if not chip_of:
+        return {}
     found = {}
-    for process in proc.glob("[0-9]*") if chip_of else ():
+    for process in proc.glob("[0-9]*"):
         with contextlib.suppress(OSError):  # another user's, or gone
             for descriptor in os.scandir(process / "fd"):
                 with contextlib.suppress(OSError):
@@ -32,6 +34,11 @@ def owners(chips: Sequence[LocalChip], proc: Path = Path("/proc")) -> dict[int, 
 
 
 class Pci:
+    """Reports each chip and its holder, on its polling thread.
+
+    Holders are remembered between scans, but never after their process has gone.
+    """
+
     def __init__(self, chips: Sequence[LocalChip], proc: Path = Path("/proc")) -> None:
         self._chips, self._proc = chips, proc
         self._owners: dict[int, tuple[int, str]] = {}
@@ -52,3 +59,7 @@ class Pci:
 
     def close(self) -> None:
         pass
+
+
+def create(context: Context) -> Pci:
+    return Pci(context.chips)

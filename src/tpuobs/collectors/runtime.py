@@ -12,7 +12,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tpuobs.collectors import base, sdk_rows
-from tpuobs.collectors.base import Poll
+from tpuobs.collectors.base import Context, Poll
 from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.tpumonitoring import SLOW_POLLS
 from tpuobs.model import catalogue as c
@@ -50,6 +50,12 @@ def _ports() -> list[int]:
 
 
 class Runtime:
+    """Keeps a client for each runtime port that listens.
+
+    The TPU polling thread owns it; the main thread calls only `core_states`. After a failed poll it
+    forgets its clients and device ids, since the next workload may number devices differently.
+    """
+
     def __init__(self, chip_map: DeviceChipMap, deadline: float = 2.0) -> None:
         self._installed = importlib.util.find_spec("tpu_info") is not None
         self._chip_map = chip_map
@@ -61,7 +67,7 @@ class Runtime:
 
     def poll(self) -> Poll:
         if not self._installed:
-            return Poll(problem="tpu-info is not installed")
+            return Poll(problem=base.NO_TPU_INFO)
         poll = Poll()
         try:
             self._connect()
@@ -184,3 +190,7 @@ class Runtime:
                     total = sdk_rows.scaled(spread.mean * spread.count, factor)
                     samples.append(Sample(metric, labels, total, wire.buckets(spread, factor)))
         return samples
+
+
+def create(context: Context) -> Runtime:
+    return Runtime(context.chip_map)

@@ -17,7 +17,7 @@ _STUCK = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
 
 
 class RuntimeClient:
-    """Raises TimeoutError when the service does not answer."""
+    """A channel to one port, for any thread. A call raises TimeoutError at its deadline."""
 
     def __init__(self, port: int, deadline: float) -> None:
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]

@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tpuobs.model import back_off
+
 # An unknown flag in LIBTPU_INIT_ARGS would end the child, so it inherits only these.
 _INHERITED = ("PATH", "HOME", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH")
 _INHERITED_PORTS = ("ORBAX_PROMETHEUS_PORT", "PYGRAIN_PROMETHEUS_PORT")
@@ -26,7 +28,6 @@ _QUIET = {
 }
 
 _START_SECONDS = 30.0
-_LONGEST_PAUSE = 30.0
 # The SDK leaks about half a kilobyte a call.
 CALLS_BEFORE_RECYCLING = 20_000
 
@@ -36,6 +37,12 @@ class SdkError(Exception):
 
 
 class SdkProcess:
+    """At most one child, which is killed if it misses a deadline and restarted after a pause.
+
+    The TPU polling thread asks it. The main thread may call `close` at any time, which makes a
+    question in flight raise SdkError.
+    """
+
     def __init__(self, deadline: float, agent: str) -> None:
         self.is_old = False  # 0.0.17 and its like
         self._deadline = deadline
@@ -53,8 +60,7 @@ class SdkProcess:
             self.close()
         if self._child is None:
             failed_at, why = self._last_failure
-            pause = min(2.0 ** (self._failures - 2), _LONGEST_PAUSE)
-            if self._failures and time.monotonic() < failed_at + pause:
+            if time.monotonic() < failed_at + back_off.SDK_CHILD.pause(self._failures):
                 raise SdkError(why)
             inherited = {n: v for n, v in os.environ.items() if n in _INHERITED + _INHERITED_PORTS}
             self._child = subprocess.Popen(
@@ -98,7 +104,7 @@ class SdkProcess:
             code = child.returncode if child else None
             hung = isinstance(error, TimeoutError)
             why = f"gave no answer in {seconds:g} s" if hung else f"ended with status {code}"
-            self._failures = min(self._failures + 1, 10)
+            self._failures += 1
             self._last_failure = (time.monotonic(), f"libtpu's SDK {why}")
             raise SdkError(self._last_failure[1]) from None
 

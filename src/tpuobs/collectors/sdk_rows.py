@@ -95,6 +95,8 @@ def scaled(value: float, factor: float) -> float:
 
 
 class Converter:
+    """Turns one poll's rows into samples, on that poll's thread, and counts what it leaves out."""
+
     def __init__(self, chip_map: DeviceChipMap) -> None:
         self.dropped: Counter[str] = Counter()
         self._chip_map = chip_map

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 
 from tpuobs.collectors import base, sdk_rows
-from tpuobs.collectors.base import Poll
+from tpuobs.collectors.base import Context, Poll
 from tpuobs.collectors.device_chip_map import DeviceChipMap
 from tpuobs.collectors.sdk_process import SdkError, SdkProcess
 from tpuobs.model.catalogue import Sample
@@ -38,6 +38,12 @@ def _group_of(name: str) -> str:
 
 
 class TpuMonitoring:
+    """Asks the SDK's child for each group of metrics at that group's own pace.
+
+    It runs on the TPU polling thread. A group's samples are kept until it is next due, and are
+    dropped as soon as asking for them fails.
+    """
+
     def __init__(
         self, chip_map: DeviceChipMap, interval: float, agent_interval: float, deadline: float = 4.0
     ) -> None:
@@ -59,7 +65,7 @@ class TpuMonitoring:
 
     def poll(self) -> Poll:
         if not self._installed:
-            return Poll(problem="libtpu is not installed")
+            return Poll(problem=base.NO_LIBTPU)
         poll, converter = Poll(), sdk_rows.Converter(self._chip_map)
         gauges = self._groups["gauges"]
         for key, group in self._groups.items():
@@ -94,3 +100,9 @@ class TpuMonitoring:
 
     def close(self) -> None:
         self._process.close()
+
+
+def create(context: Context) -> TpuMonitoring:
+    return TpuMonitoring(
+        context.chip_map, context.options.interval, context.options.host_agent_interval
+    )

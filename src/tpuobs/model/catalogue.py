@@ -25,6 +25,7 @@ class Sample(NamedTuple):
 METRICS: dict[str, Metric] = {}
 BY_JOURNAL_NAME: dict[str, Metric] = {}
 
+_READING_PREFIXES = ("tpu/", "host/", "perf/device_memory", "perf/ray_")
 _UNITS = (
     ("_bytes_per_second", "By/s"),
     ("_per_second", "1/s"),
@@ -51,6 +52,11 @@ def define(
     if journal:
         BY_JOURNAL_NAME[journal] = metric
     return metric
+
+
+def is_reading(name: str) -> bool:
+    """Whether a journal's series is taken by the clock, so that several values can share a step."""
+    return name in BY_JOURNAL_NAME and name.startswith(_READING_PREFIXES)
 
 
 def _run(name: str, help: str, journal: str | None = None, labels: str = "") -> Metric:

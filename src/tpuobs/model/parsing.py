@@ -5,20 +5,25 @@ Each parser raises ValueError saying what it accepts; `parse` adds the setting's
 
 from __future__ import annotations
 
+import dataclasses
 import ipaddress
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tpuobs.model import limits
+from tpuobs.model.destinations import EXPORTS
 from tpuobs.model.errors import SettingError
 
 T = TypeVar("T")
 
-EXPORTS = ("prometheus", "cloud-logging", "otlp", "stdout", "tensorboard")
+# What people type to mean that there is no store. A folder of such a name is `./none`.
+_NO_STORE = ("none", "null", "false", "off", "no", "0")
+# As a shell, Kubernetes or a template leaves a variable that it did not fill in.
+_UNEXPANDED = re.compile(r"\$[A-Za-z_]\w*|\$\{.*?\}|\$\(.*?\)|\{\{.*?\}\}")
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SECONDS |= {"second": 1, "seconds": 1, "minute": 60, "minutes": 60, "hour": 3600, "hours": 3600}
@@ -45,6 +50,26 @@ def setting(name: str, parser: Callable[[Any], T], given: Any = None) -> T | Non
     variable = "TPUOBS_RUN_ID" if name == "id" else f"TPUOBS_{name.upper()}"
     typed = os.environ.get(variable, "").strip()
     return parse(variable, parser, typed) if typed else None
+
+
+def declare(parser: Callable[[Any], T], default: T | Callable[[], T] | None = None) -> Any:
+    """A dataclass field that is a setting. `default` may be a function that gives the value."""
+    if callable(default):
+        return dataclasses.field(default_factory=default, metadata={"parser": parser})
+    return dataclasses.field(default=default, metadata={"parser": parser})
+
+
+def parsers_of(holder: type[Any]) -> dict[str, Callable[[Any], Any]]:
+    """The parser of each setting that a dataclass declares."""
+    return {f.name: f.metadata["parser"] for f in dataclasses.fields(holder) if f.metadata}
+
+
+def resolve(holder: type[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of those of its settings that were given, or whose variables are set."""
+    values = {
+        name: setting(name, parser, given.get(name)) for name, parser in parsers_of(holder).items()
+    }
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def text(value: Any) -> str:
@@ -122,15 +147,26 @@ def size(value: Any) -> int:
     return whole_bytes
 
 
+def _refuse_unexpanded(value: Any) -> None:
+    """A path object or a `file://` address is taken as it is."""
+    is_typed = isinstance(value, str) and not value.strip().startswith("file://")
+    if is_typed and (variable := _UNEXPANDED.search(value)):
+        raise ValueError(f"{variable[0]} was not expanded; give its value in its place")
+
+
 def folder(value: Any) -> Path:
+    _refuse_unexpanded(value)
     typed = os.fspath(value).strip().removeprefix("file://")
     if not typed or "://" in typed or typed.lower().startswith("gs:/") or "\0" in typed:
         raise ValueError("expected a folder on a local disk")
     return Path(os.path.abspath(os.path.expanduser(typed)))
 
 
-def store(value: Any) -> str:
-    """A `gs://bucket/prefix` or an absolute folder, with no trailing slash."""
+def store(value: Any) -> str | None:
+    """A `gs://bucket/prefix` or an absolute folder, with no trailing slash. None for `none`."""
+    if isinstance(value, str) and value.strip().lower() in _NO_STORE:
+        return None
+    _refuse_unexpanded(value)
     typed = os.fspath(value).strip()
     if typed[:5].lower() == "gs://":
         bucket, *parts = typed[5:].split("/")
@@ -140,7 +176,7 @@ def store(value: Any) -> str:
             raise ValueError("a bucket path cannot hold '.', '..' or control characters")
         return "/".join([f"gs://{bucket}", *filter(None, parts)])
     try:
-        return str(folder(typed))
+        return str(folder(value))
     except ValueError:
         raise ValueError("expected gs://bucket/path or a folder") from None
 

@@ -4,49 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tpuobs.model import layout, limits, parsing
-from tpuobs.model.errors import MissingExtraError
+from tpuobs.model.destinations import require_extras as require_extras
+from tpuobs.model.parsing import declare
+from tpuobs.model.sidecar_options import LINGER_SECONDS, Options
 
 DEFAULT_LISTEN = "127.0.0.1:10431"
-
-# What each destination imports, and the extra that installs it.
-_NEEDS = {
-    "gs://": ("google/cloud/storage", "gcp"),
-    "cloud-logging": ("google/cloud/logging_v2", "gcp"),
-    "otlp": ("opentelemetry/proto", "otel"),
-    "tensorboard": ("tensorboard", "tensorboard"),
-}
-
-PARSERS: dict[str, Callable[[Any], Any]] = {
-    "name": parsing.text,
-    "id": lambda value: layout.check_run_id(parsing.text(value)),
-    "group": parsing.text,
-    "dir": parsing.folder,
-    "store": parsing.store,
-    "export": parsing.exports,
-    "project": parsing.text,
-    "listen": parsing.address,
-    "sidecar": parsing.switch,
-    "linger": parsing.duration,
-    "rank": parsing.index,
-    "world_size": parsing.count,
-    "loss": parsing.text,
-    "tokens_per_step": parsing.amount,
-    "examples_per_step": parsing.amount,
-    "flops_per_step": parsing.amount,
-    "peak_flops": parsing.amount,
-    "hang_timeout": parsing.positive_duration,
-    "close_timeout": parsing.duration,
-    "strict": parsing.switch,
-    "instrument": parsing.switch,
-    "max_journal_size": parsing.size,
-    "max_profile_size": parsing.size,
-}
 
 
 def default_dir() -> Path:
@@ -60,45 +28,61 @@ def _script_name() -> str:
     return stem if stem and not stem.startswith("-") else "run"
 
 
+def _run_id(value: Any) -> str:
+    return layout.check_run_id(parsing.text(value))
+
+
 @dataclass
 class Settings:
-    name: str = field(default_factory=_script_name)
-    id: str | None = None
-    group: str | None = None
-    dir: Path = field(default_factory=default_dir)
-    store: str | None = None
-    export: tuple[str, ...] = ()
-    project: str | None = None
-    listen: str | None = None
-    sidecar: bool = True
-    linger: float = 600.0
-    rank: int | None = None
-    world_size: int | None = None
-    loss: str | None = None
-    tokens_per_step: float | None = None
-    examples_per_step: float | None = None
-    flops_per_step: float | None = None
-    peak_flops: float | None = None
-    hang_timeout: float | None = None
-    close_timeout: float | None = None
-    strict: bool = False
-    instrument: bool = True
-    max_journal_size: int = limits.JOURNAL_BYTES
-    max_profile_size: int = limits.PROFILE_BYTES
+    """Each field is a setting, with its parser and default, and is also TPUOBS_<NAME>."""
+
+    name: str = declare(parsing.text, _script_name)
+    id: str | None = declare(_run_id)
+    group: str | None = declare(parsing.text)
+    dir: Path = declare(parsing.folder, default_dir)
+    store: str | None = declare(parsing.store)
+    export: tuple[str, ...] = declare(parsing.exports, ())
+    project: str | None = declare(parsing.text)
+    listen: str | None = declare(parsing.address)
+    sidecar: bool = declare(parsing.switch, True)
+    linger: float = declare(parsing.duration, LINGER_SECONDS)
+    rank: int | None = declare(parsing.index)
+    world_size: int | None = declare(parsing.count)
+    loss: str | None = declare(parsing.text)
+    tokens_per_step: float | None = declare(parsing.amount)
+    examples_per_step: float | None = declare(parsing.amount)
+    flops_per_step: float | None = declare(parsing.amount)
+    peak_flops: float | None = declare(parsing.amount)
+    hang_timeout: float | None = declare(parsing.positive_duration)
+    close_timeout: float | None = declare(parsing.duration)
+    strict: bool = declare(parsing.switch, False)
+    instrument: bool = declare(parsing.switch, True)
+    max_journal_size: int = declare(parsing.size, limits.JOURNAL_BYTES)
+    max_profile_size: int = declare(parsing.size, limits.PROFILE_BYTES)
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Settings:
-        """An argument wins over its variable, which wins over the default."""
-        values = {
-            name: parsing.setting(name, parser, given.get(name)) for name, parser in PARSERS.items()
-        }
-        return cls(**{name: value for name, value in values.items() if value is not None})
+        """An argument wins over its variable, which wins over the default.
+
+        Raises SettingError for a value that cannot be used, here or in the run's sidecar.
+        """
+        settings = cls(**parsing.resolve(cls, given))
+        if settings.sidecar:
+            parsing.resolve(Options, {})  # the sidecar has nobody to raise to
+        return settings
 
 
-def require_extras(store: str | None, exports: Iterable[str]) -> None:
-    """Looks on disk, because importing a cloud client into the trainer is what we avoid."""
-    for feature in [*exports, (store or "")[:5]]:
-        if feature in _NEEDS:
-            package, extra = _NEEDS[feature]
-            if not any(os.path.isdir(os.path.join(entry, package)) for entry in sys.path):
-                raise MissingExtraError(f"Sending to {feature}", extra)
+PARSERS = parsing.parsers_of(Settings)
+
+
+def journal_cap() -> int:
+    """The cap that a run opened in this environment has, for the sidecar beside it."""
+    return _cap("max_journal_size")
+
+
+def profile_cap() -> int:
+    return _cap("max_profile_size")
+
+
+def _cap(name: str) -> int:
+    return int(parsing.setting(name, PARSERS[name]) or getattr(Settings, name))

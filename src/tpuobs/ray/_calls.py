@@ -30,6 +30,11 @@ _methods_by_result: OrderedDict[bytes, str] = OrderedDict()
 
 
 class _Sampler:
+    """Chooses which of one method's calls are stamped, and how many calls each stands for.
+
+    Calling threads share it without a lock, since a race only stamps a call more or less.
+    """
+
     def __init__(self) -> None:
         self._allowance, self._at, self._calls = _BURST, 0.0, itertools.count(1)
 
@@ -54,7 +59,9 @@ def stamping(method: str, invoke: Callable[..., Any]) -> Callable[..., Any]:
             _samplers[method] = _Sampler()
             _time_waits()
             gather_into_runs()
-        if weight := _samplers[method].weight(now := time.time()):
+        now = time.time()
+        weight = _samplers[method].weight(now)
+        if weight:
             kwargs = {**(kwargs or {}), STAMP: _STAMP_FORMAT.pack(now, weight)}
         result = invoke(args, kwargs)
         if hasattr(result, "binary"):  # the id, since holding the reference would pin the object
@@ -109,13 +116,14 @@ def begin(method: str, actor: str | None, args: tuple[Any, ...], kwargs: dict[st
         call_stats.first_start = time.time()
     if stamp is not None:
         sent, weight = _STAMP_FORMAT.unpack(stamp)
-        # Waiting for an actor to be created is not waiting in its queue.
-        queued = weight * max(
-            0.0, time.time() - (max(sent, call_stats.first_start) if actor else sent)
-        )
-    if kwargs or len(args) > (1 if actor else 0):
+        if actor:  # waiting for it to be created is not waiting in its queue
+            sent = max(sent, call_stats.first_start)
+        queued = weight * max(0.0, time.time() - sent)
+    if actor:
+        args = args[1:]  # without `self`
+    if args or kwargs:
         with contextlib.suppress(Exception):  # an argument's own property failed
-            size = sum(map(size_of, (*args[bool(actor) :], *kwargs.values())))
+            size = sum(map(size_of, (*args, *kwargs.values())))
     return _inside.set(True), call_stats.begin(method, actor, queued, size)
 
 

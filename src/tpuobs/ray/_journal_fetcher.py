@@ -38,6 +38,12 @@ class NodeFolder:
 
 
 class JournalFetcher:
+    """Copies a run's files from each node that it has visited into the driver's folder.
+
+    The launching thread calls `visit` and `close`, and one thread at a time calls `fetch`. A file
+    appears whole, and a writer's card is copied after its data.
+    """
+
     def __init__(self, run: str, folder: Path, workers_folder: str | None) -> None:
         self._run, self._folder, self._workers_folder = run, folder, workers_folder
         self._nodes: dict[str, Any] = {}

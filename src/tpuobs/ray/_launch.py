@@ -80,7 +80,8 @@ def launch(
     accelerator = accelerator and _slices.parse_accelerator(accelerator)
     settings = Settings.resolve(run_settings | {"name": name})
     # The driver's variables do not reach the workers, so its destinations go as arguments.
-    chosen = {"name": settings.name, "id": settings.id, "store": settings.store}
+    chosen = {"name": settings.name, "id": settings.id}
+    chosen |= {"store": settings.store or run_settings.get("store")}  # `none` is a choice too
     chosen |= {"group": settings.group, "project": settings.project}
     passed = run_settings | chosen | {"export": settings.export or None}
 
@@ -113,7 +114,7 @@ def _fetching(fetcher: JournalFetcher) -> Iterator[None]:
         while not ended.wait(_FETCH_SECONDS):
             fetcher.fetch()
 
-    thread = threading.Thread(target=keep_fetching, name="tpuobs-courier", daemon=True)
+    thread = threading.Thread(target=keep_fetching, name="tpuobs-fetcher", daemon=True)
     thread.start()
     try:
         yield
@@ -138,7 +139,8 @@ def _start_workers(job: _Job, group: Any) -> list[Any]:
             "num_cpus": 0,
         }
         options["resources"] = {"TPU": 1 if job.per_chip else chips} if chips else None
-        options |= {"runtime_env": {"env_vars": variables}} if job.per_chip else {}
+        if job.per_chip:
+            options["runtime_env"] = {"env_vars": variables}
         workers += [actor.options(**options).remote() for _ in range(chips if job.per_chip else 1)]
     return workers
 

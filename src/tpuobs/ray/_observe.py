@@ -25,16 +25,15 @@ def observe(target: T) -> T:
     gather_into_runs()
     given: Any = target
     if hasattr(given, "_default_options") and hasattr(given, "remote"):
-        is_actor = hasattr(given, "__ray_metadata__")
-        plain = (
-            given.__ray_metadata__.modified_class.__ray_actor_class__
-            if is_actor
-            else given._function
-        )
+        if hasattr(given, "__ray_metadata__"):
+            plain = given.__ray_metadata__.modified_class.__ray_actor_class__
+        else:
+            plain = given._function
         options = {
             name: value for name, value in given._default_options.items() if value is not None
         }
-        given = (import_ray().remote(**options) if options else import_ray().remote)(observe(plain))
+        remote = import_ray().remote(**options) if options else import_ray().remote
+        given = remote(observe(plain))
     elif inspect.isclass(given):
         for name in dir(given):
             method = inspect.getattr_static(given, name)

@@ -42,7 +42,10 @@ class Worker:
     ) -> Any:
         # Opened first, so that a slice that never forms is on record too.
         with tpuobs.run(**settings):
-            (_join_torch_xla if per_chip else _join_jax)(os.environ)
+            if per_chip:
+                _join_torch_xla(os.environ)
+            else:
+                _join_jax(os.environ)
             return function(*arguments)
 
 

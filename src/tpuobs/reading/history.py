@@ -21,8 +21,6 @@ from tpuobs.reading.listing import RunSummary, find_run
 from tpuobs.store import open_store
 from tpuobs.store.base import Store
 
-_TIMED_PREFIXES = ("tpu/", "host/", "perf/device_memory", "perf/ray_")
-
 
 @dataclass(frozen=True)
 class Series:
@@ -34,11 +32,6 @@ class Series:
 
     def __len__(self) -> int:
         return len(self.steps)
-
-
-def is_reading(name: str) -> bool:
-    """Readings are taken by the clock, so several can share a step."""
-    return name in catalogue.BY_JOURNAL_NAME and name.startswith(_TIMED_PREFIXES)
 
 
 def is_own(name: str) -> bool:
@@ -53,7 +46,7 @@ def whole_steps(steps: Floats) -> NDArray[np.int64]:
 def latest_rows(name: str, parts: list[Floats]) -> NDArray[np.intp] | slice:
     """Given the steps of each writer in turn, which of all their rows stand, in order of step."""
     steps = np.concatenate(parts) if len(parts) != 1 else parts[0]
-    if is_reading(name) or np.all(steps[1:] > steps[:-1]):
+    if catalogue.is_reading(name) or np.all(steps[1:] > steps[:-1]):
         return slice(None)
     if name in catalogue.LEDGER:  # time once spent stays spent
         return slice(None)

@@ -23,10 +23,10 @@ def main() -> None:
     # Every process of a run on this host starts one. The first stays.
     if not ((folder / run).exists() and Lock(folder / run / layout.lock_path("sidecar")).acquire()):
         return
-    from tpuobs.sidecar.options import Options
+    from tpuobs.model.sidecar_options import Options
     from tpuobs.sidecar.service import Sidecar
 
-    logging.basicConfig(format="%(asctime)s %(message)s", handlers=[_CappedLog()])
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[_CappedLog()])
     logging.getLogger("tpuobs").setLevel(logging.INFO)
     Sidecar(Options(folder, run=run, linger=linger, exit_when_done=True).with_tuning()).run()
     os._exit(0)  # a thread may still be waiting on a destination that is down

@@ -1,4 +1,4 @@
-"""How long to leave something alone after it has failed."""
+"""When a destination that has failed is tried again."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import random
 import time
 from typing import NamedTuple
 
+from tpuobs.model import back_off
 from tpuobs.model.errors import DeliveryError, TpuobsError
 
-_LONGEST = 20.0
 _AFTER_A_LASTING_ERROR = 60.0
 _HURRIED = 1.0
+_LONGEST_RETRY_AFTER = 300.0
 
 
 class RetryState(NamedTuple):
@@ -26,10 +27,11 @@ class RetryState(NamedTuple):
 
 
 def after(cause: Exception, earlier: RetryState | None) -> RetryState:
-    error, failures = _as_delivery_error(cause), earlier.failures + 1 if earlier else 1
-    pause = min(0.25 * 2 ** min(failures, 10), _LONGEST)
-    pause = pause if error.retryable else _AFTER_A_LASTING_ERROR
-    pause = max(pause * random.uniform(0.5, 1.0), min(error.retry_after, 300.0))
+    error = _as_delivery_error(cause)
+    failures = earlier.failures + 1 if earlier else 1
+    pause = back_off.DELIVERY.pause(failures) if error.retryable else _AFTER_A_LASTING_ERROR
+    pause *= random.uniform(0.5, 1.0)  # so that a slice's hosts do not all come back at once
+    pause = max(pause, min(error.retry_after, _LONGEST_RETRY_AFTER))
     return RetryState(error, failures, time.monotonic(), pause)
 
 

@@ -14,10 +14,10 @@ from tpuobs.model import catalogue, layout, records
 from tpuobs.model.catalogue import Sample
 from tpuobs.model.errors import SettingError
 from tpuobs.model.settings import DEFAULT_LISTEN
+from tpuobs.model.sidecar_options import Options
 from tpuobs.model.version import __version__
 from tpuobs.sidecar import sink_health
 from tpuobs.sidecar.alarms import Alarms
-from tpuobs.sidecar.options import Options
 from tpuobs.sidecar.polling import Polling
 from tpuobs.sidecar.readings import Readings
 from tpuobs.sidecar.watcher import Runs
@@ -36,6 +36,12 @@ _BIND_PATIENCE = 3.0
 
 
 class Collecting:
+    """Polls the host, writes readings into live runs, and serves /metrics.
+
+    It exists only while this process holds the folder's collector lock. The main thread calls its
+    methods. The servers' threads call only `_scrape`, which reads values that are replaced whole.
+    """
+
     def __init__(self, options: Options, is_healthy: Callable[[], bool]) -> None:
         self._options, self._is_healthy = options, is_healthy
         self._began = time.monotonic()

@@ -8,16 +8,17 @@ import time
 from collections.abc import Collection
 
 from tpuobs.journal import progress
+from tpuobs.model.destinations import Destination
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sidecar import back_off
 from tpuobs.sidecar.back_off import RetryState
-from tpuobs.sidecar.destinations import Destination, destinations, make_sink
-from tpuobs.sidecar.options import Options
 from tpuobs.sidecar.shipments import Shipments
 from tpuobs.sidecar.sink_health import Health
 from tpuobs.sidecar.watcher import Runs
 from tpuobs.sinks.base import Shipment, Sink
+from tpuobs.sinks.factory import make_sink
 
 log = logging.getLogger(__name__)
 
@@ -221,7 +222,7 @@ class Delivery:
         known, self._known = self._known, {}
         for run, cards in runs.items():
             for card in cards if self._options.run in (None, run) else ():
-                wanted = known.get(card.writer) or destinations(card, self._options)
+                wanted = known.get(card.writer) or self._options.destinations(card)
                 self._known[card.writer] = wanted
                 for destination in wanted:
                     if destination.sink not in self._leave:

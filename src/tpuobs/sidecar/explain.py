@@ -24,7 +24,7 @@ def why_no_readings(polling: Polling) -> tuple[str, str] | None:
             f"The chips are here, but no workload is serving their metrics on {port}. "
             "Readings appear once a JAX or PyTorch/XLA program has started on them."
         )
-    if all("not installed" in (problem or "") for problem in problems):
+    if problems == [base.NO_TPU_INFO, base.NO_LIBTPU]:
         return "not_installed", str(MissingExtraError("Reading the chips", "tpu"))
     if base.NO_READINGS in problems:
         return "no_readings", (

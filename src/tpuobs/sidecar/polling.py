@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import queue
 import threading
@@ -10,19 +11,21 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from tpuobs.collectors import driver_log
-from tpuobs.collectors.base import Collector, Poll
+from tpuobs.collectors.base import NOTHING_TO_READ, Collector, Context, Poll
 from tpuobs.collectors.device_chip_map import DeviceChipMap
-from tpuobs.collectors.host import Host
-from tpuobs.collectors.pci import Pci
 from tpuobs.collectors.runtime import Runtime
-from tpuobs.collectors.tpumonitoring import TpuMonitoring
-from tpuobs.model import catalogue, chips, layout
+from tpuobs.model import catalogue, chips
 from tpuobs.model.catalogue import Sample
-from tpuobs.sidecar.options import COLLECTORS, Options
+from tpuobs.model.sidecar_options import COLLECTORS, Options
+from tpuobs.sidecar.failure_log import FailureLog
 
 log = logging.getLogger(__name__)
+# `top` and `check` poll too. They set up no logging, and explain a failure in their own words.
+log.addHandler(logging.NullHandler())
 
 _MOST_WAITING_POLLS = 64
+# A poll is stale once the next is overdue by a whole interval and this much.
+_STALE_SECONDS = 10.0
 
 
 class Result(NamedTuple):
@@ -30,25 +33,26 @@ class Result(NamedTuple):
     poll: Poll
     time: float
     seconds: float
+    ended: float  # by the monotonic clock
 
 
 def _build(options: Options) -> dict[str, Collector]:
     local = chips.local_chips()
-    chip_map = DeviceChipMap(local)
-    offsets = options.dir / layout.PRIVATE / "driver-log.json"
-    everything: dict[str, Collector] = {
-        "tpumonitoring": TpuMonitoring(chip_map, options.interval, options.host_agent_interval),
-        "runtime": Runtime(chip_map),
-        "pci": Pci(local),
-        "host": Host(options.dir),
-        "driver_log": driver_log.DriverLog(
-            options.driver_logs or driver_log.default_folder(), offsets
-        ),
+    context = Context(options, local, DeviceChipMap(local))
+    return {
+        name: importlib.import_module(f"tpuobs.collectors.{name}").create(context)
+        for name in options.collectors
     }
-    return {name: everything[name] for name in options.collectors}
 
 
 class Polling:
+    """Polls the collectors, and hands their results to the thread that made it.
+
+    The two TPU collectors share a thread, and every other has its own. Those threads only replace
+    entries of `latest` and fill a bounded queue, so a collector that hangs holds up no reader. A
+    poll that does not fit in the queue is counted in `dropped`.
+    """
+
     def __init__(self, options: Options) -> None:
         self.latest: dict[str, Result] = {}
         self.dropped: Counter[str] = Counter()
@@ -56,6 +60,7 @@ class Polling:
         self._collectors = _build(options)
         self._unwritten: queue.Queue[Result] = queue.Queue(_MOST_WAITING_POLLS)
         self._stopped = threading.Event()
+        self._failures = FailureLog(log)
         # The runtime goes first, because the SDK's readings take their ids from it.
         tpu: list[str] = [name for name in ("runtime", "tpumonitoring") if name in self._collectors]
         lanes = [tpu, *([name] for name in self._collectors if name not in tpu)]
@@ -87,13 +92,20 @@ class Polling:
             poll = self._collectors[name].poll()
         except Exception as error:
             poll = Poll(problem=repr(error))
-        before = self.latest.get(name)
-        if poll.problem != (before.poll.problem if before else None):
-            log.info("%s: %s", name, poll.problem or "reading again")
+            self._failures.report(name, repr(error), error)
+        self._log_problem(name, poll.problem)
         self.dropped = self.dropped + Counter(poll.dropped)
-        result = Result(name, poll, time.time(), time.monotonic() - began)
+        ended = time.monotonic()
+        result = Result(name, poll, time.time(), ended - began, ended)
         self.latest[name] = result
         return result
+
+    def _log_problem(self, name: str, problem: str | None) -> None:
+        before = self.latest[name].poll.problem if name in self.latest else None
+        if problem and problem not in NOTHING_TO_READ:
+            self._failures.report(name, problem)
+        elif problem != before:
+            log.info("%s: %s", name, problem or "reading again")
 
     def _enqueue(self, result: Result) -> None:
         try:
@@ -104,7 +116,8 @@ class Polling:
     def take_unwritten(self, *, logs_to_the_end: bool = False) -> list[Result]:
         logs = self._collectors.get("driver_log")
         if logs_to_the_end and isinstance(logs, driver_log.DriverLog):
-            self._enqueue(Result("driver_log", logs.poll(to_the_end=True), time.time(), 0.0))
+            poll = logs.poll(to_the_end=True)
+            self._enqueue(Result("driver_log", poll, time.time(), 0.0, time.monotonic()))
         return [self._unwritten.get() for _ in range(self._unwritten.qsize())]
 
     def core_states(self) -> dict[str, Any]:
@@ -119,9 +132,10 @@ class Polling:
         merged: dict[object, Sample] = {}
         latest, health = dict(self.latest), []
         for result in (latest[name] for name in COLLECTORS if name in latest):
-            is_fresh = time.time() - result.time < 2 * self._interval + 10
-            for sample in result.poll.samples + result.poll.kept if is_fresh else ():
-                merged.setdefault((sample.metric.prometheus, sample.labels), sample)
+            is_fresh = time.monotonic() - result.ended < 2 * self._interval + _STALE_SECONDS
+            if is_fresh:
+                for sample in result.poll.samples + result.poll.kept:
+                    merged.setdefault((sample.metric.prometheus, sample.labels), sample)
             worked = is_fresh and result.poll.problem is None
             health.append(Sample(catalogue.COLLECTOR_SUCCESS, (result.collector,), worked))
             health.append(Sample(catalogue.COLLECTOR_DURATION, (result.collector,), result.seconds))

@@ -10,8 +10,9 @@ from collections import Counter, deque
 from pathlib import Path
 
 from tpuobs.journal.writer import JournalWriter, new_writer_id
-from tpuobs.model import layout, limits, parsing, records
+from tpuobs.model import layout, limits, records
 from tpuobs.model.records import Card, Column, Note
+from tpuobs.model.settings import journal_cap
 from tpuobs.sidecar.polling import Result
 from tpuobs.sidecar.watcher import Runs, live_trainers
 
@@ -24,7 +25,11 @@ _JUST_ENDED_SECONDS = 60.0
 
 
 class HostJournal:
-    """This sidecar's own journal within one run, for as long as one trainer lives."""
+    """This sidecar's own journal within one run, for as long as one trainer lives.
+
+    Only the main thread uses it. Its card names the trainer's destinations, so both journals go to
+    the same places, and its copy of libtpu's logs never grows far past ALL_LOG_BYTES.
+    """
 
     def __init__(self, folder: Path, trainer: Card) -> None:
         self.trainer = trainer
@@ -76,11 +81,16 @@ class HostJournal:
 
 
 class Readings:
+    """Keeps one HostJournal open for each run that has a live trainer on this host.
+
+    Only the main thread changes it. Whatever it cannot write is counted in `dropped`.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.dropped: Counter[str] = Counter()
         self.journals: dict[str, HostJournal] = {}
         self._folder = folder
-        self._cap = parsing.setting("max_journal_size", parsing.size) or limits.JOURNAL_BYTES
+        self._cap = journal_cap()
         self._measured = (-60.0, 0)
         # libtpu starts, and often fails, before the run opens.
         self._recent: deque[Note] = deque(maxlen=_RECENT_NOTES)
@@ -114,7 +124,8 @@ class Readings:
             if any(card.started - 1 <= note["time"] <= card.seen + 5 for note in self._recent):
                 self._open(card, [])
         for run, cards in runs.items():
-            if run not in self.journals and (trainers := live_trainers(cards)):
+            trainers = live_trainers(cards)
+            if trainers and run not in self.journals:
                 self._open(min(trainers, key=lambda card: card.rank), list(self._latest.values()))
         self._served &= {card.writer for cards in runs.values() for card in cards[-1000:]}
 

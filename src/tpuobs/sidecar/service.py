@@ -9,11 +9,13 @@ import time
 
 from tpuobs.journal import locks
 from tpuobs.model import layout
+from tpuobs.model.destinations import PROMETHEUS, STDOUT
 from tpuobs.model.errors import SettingError
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sidecar.collecting import SCRAPED, Collecting
 from tpuobs.sidecar.delivery import Delivery
-from tpuobs.sidecar.options import Options
+from tpuobs.sidecar.failure_log import FailureLog
 from tpuobs.sidecar.sink_health import Publisher
 from tpuobs.sidecar.watcher import Runs, Watcher
 from tpuobs.sinks.prometheus_runs import KEEP_ENDED_SECONDS
@@ -28,11 +30,17 @@ _SCRAPED_LATELY_SECONDS = 120.0
 
 
 class Sidecar:
+    """Looks at the folder twice a second, and passes what it finds to collecting and delivery.
+
+    `run` takes over the main thread, which never waits on a destination or a collector. A signal
+    only sets a flag. However the loop ends, it is followed by a drain that has a deadline.
+    """
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._watcher = Watcher(options.dir)
         # The stdout of a sidecar that a run started is its own log, which nobody reads.
-        self._delivery = Delivery(options, leave=["stdout"] if options.run else [])
+        self._delivery = Delivery(options, leave=[STDOUT] if options.run else [])
         self._health = Publisher(options.dir)
         self._collecting: Collecting | None = None
         self._collector_lock = locks.Lock(options.dir / layout.lock_path("collector"))
@@ -42,6 +50,7 @@ class Sidecar:
         self._ticked = time.monotonic()
         self._ended_at: float | None = None
         self._stopping = False
+        self._failures = FailureLog(log)
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -73,8 +82,10 @@ class Sidecar:
         self._health.publish(self._delivery.health())
         try:
             self._collect(runs, as_of)
-        except OSError as error:  # a run was removed under us, or the disk is full
-            log.debug("collecting: %s", error)
+        except SettingError:
+            raise
+        except Exception as error:  # such as a full disk; sending must go on
+            self._failures.report("collecting", repr(error), error)
         return self._options.exit_when_done and self._is_done(runs, as_of)
 
     def _collect(self, runs: Runs, as_of: float) -> None:
@@ -114,7 +125,7 @@ class Sidecar:
         if writing or not self._delivery.is_done() or not all(card.closed for card in cards):
             return False
         exports = {*self._options.exports, *(name for card in cards for name in card.export)}
-        awaits_scrape = "prometheus" in exports and waited < KEEP_ENDED_SECONDS
+        awaits_scrape = PROMETHEUS in exports and waited < KEEP_ENDED_SECONDS
         return not awaits_scrape or self._scraped_as_of() >= self._ended_at
 
     def _scraped_as_of(self) -> float:

@@ -10,8 +10,8 @@ from pathlib import Path
 from tpuobs.journal import progress
 from tpuobs.journal.locks import Lock
 from tpuobs.model import layout
+from tpuobs.model.destinations import Destination
 from tpuobs.model.records import Card
-from tpuobs.sidecar.destinations import Destination
 from tpuobs.sinks.base import Shipment
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,12 @@ _MOST_ENDED = 64
 
 
 class Shipments:
+    """The shipments that are open for one destination, and the locks on their runs.
+
+    They belong to the route's thread. A shipment is handed out, and its cursor moved, only while
+    this process holds the run's lock for the destination.
+    """
+
     def __init__(self, folder: Path, destination: Destination) -> None:
         self.open: dict[str, Shipment] = {}
         self._folder = folder

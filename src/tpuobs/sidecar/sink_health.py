@@ -25,6 +25,11 @@ class Health(NamedTuple):
 
 
 class Publisher:
+    """Keeps this sidecar's health in a file of its own, from the main thread.
+
+    It holds a lock beside the file, so that readers can tell a dead sidecar's file and remove it.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._file = folder / _FOLDER / f"{os.urandom(6).hex()}.json"
         self._lock = locks.Lock(self._file.with_suffix(".lock"))

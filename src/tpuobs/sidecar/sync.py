@@ -10,8 +10,8 @@ from tpuobs.journal import progress
 from tpuobs.model import formatting
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sidecar.delivery import Delivery, Route
-from tpuobs.sidecar.options import Options
 from tpuobs.sidecar.watcher import Runs, Watcher
 
 

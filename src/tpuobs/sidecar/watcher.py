@@ -18,6 +18,12 @@ Runs = dict[str, list[Card]]
 
 
 class Watcher:
+    """The cards of every run in a journal folder.
+
+    One thread calls `refresh`. A closed card is never read again, and a card that has been handed
+    out is replaced rather than updated, so other threads may keep it.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.runs: Runs = {}  # replaced whole, so that other threads may read it
         self._folder = folder
@@ -35,7 +41,8 @@ class Watcher:
         for run in names:
             known = self.runs.get(run, [])
             is_live = run == always or not all(card.closed for card in known)
-            if found := self._read(run, known) if in_full or is_live else known:
+            found = self._read(run, known) if in_full or is_live else known
+            if found:
                 runs[run] = found
         if in_full:  # a folder of many old runs is looked through less often
             self._next_full_look = began + min(300 * (time.monotonic() - began), 5.0)
@@ -58,9 +65,8 @@ class Watcher:
         for writer in writers:
             card = by_writer.get(writer)
             try:
-                card = (
-                    card if card and card.closed else cards.read_local_card(folder, writer) or card
-                )
+                if card is None or not card.closed:
+                    card = cards.read_local_card(folder, writer) or card
             except NewerFormatError as error:
                 log.warning("%s is left alone. %s", run, error)
             if card:

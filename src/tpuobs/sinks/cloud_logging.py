@@ -19,6 +19,7 @@ from tpuobs.model import metadata, parsing
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.formatting import encodable
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sinks import entries
 from tpuobs.sinks.base import Shipment, StreamSink
 from tpuobs.sinks.cloud_resource import CloudResource, find_place
@@ -91,6 +92,11 @@ def _fill(struct: Any, values: dict[str, Any]) -> None:
 
 
 class CloudLogging(StreamSink[Any]):
+    """Holds one client for one project, which only its route's thread uses.
+
+    An entry's id comes from its place in the journal, so the service merges a batch sent twice.
+    """
+
     def __init__(self, project: str | None, all_ranks: bool) -> None:
         self._all_ranks = all_ranks
         self._client, usual = _connect()
@@ -148,9 +154,14 @@ class CloudLogging(StreamSink[Any]):
             self._client.write_log_entries(wrapped, retry=None, timeout=_TIMEOUT)
         except exceptions.InvalidArgument as error:
             self._give_up_on_bad_entries(request, error)
-        except (exceptions.PermissionDenied, exceptions.Unauthenticated, exceptions.NotFound):
+        except (
+            exceptions.PermissionDenied,
+            exceptions.Unauthenticated,
+            exceptions.NotFound,
+        ) as error:
             message = (
-                f"Cloud Logging refused to write to project {self._project}. "
+                f"Cloud Logging refused to write to project {self._project} "
+                f"({error.message.rstrip('.')}). "
                 f"Check its name, and grant {_ROLE} on it to this account."
             )
             raise DeliveryError(message, retryable=False) from None
@@ -173,4 +184,8 @@ class CloudLogging(StreamSink[Any]):
         elif any(cause.code in _PASSING_CODES for cause in failed.log_entry_errors.values()):
             raise DeliveryError("Cloud Logging took only part of a request.")
         self.rejected += len(failed.log_entry_errors) or 1
-        log.warning("cloud-logging rejected entries: %s", error.message)
+        log.warning("Cloud Logging rejected entries: %s", error.message)
+
+
+def create(project: str | None, options: Options) -> CloudLogging:
+    return CloudLogging(project, options.all_ranks)

@@ -86,11 +86,7 @@ def entries(card: Card, batch: Batch, all_ranks: bool) -> Iterator[Entry]:
 
 
 def _is_per_step(column: Column) -> bool:
-    is_reading = (
-        column.name.startswith(("host/", "perf/device_", "perf/ray_"))
-        and column.name in c.BY_JOURNAL_NAME
-    )
-    return not is_reading and column.name not in c.LEDGER
+    return not c.is_reading(column.name) and column.name not in c.LEDGER
 
 
 def _minutes(batch: Batch) -> Callable[[float], float]:
@@ -115,10 +111,16 @@ def _groups(batch: Batch, detailed: bool) -> Iterator[tuple[str, _Group]]:
         own = [(at, encodable(str(column)), column) for at, column in enumerate(table.columns, 2)]
         each = [(at, name) for at, name, column in own if detailed and _is_per_step(column)]
         averaged = [(at, name) for at, name, column in own if column.name in _SUMMARISED]
-        averaged = [] if each else averaged
+        if each:
+            averaged = []
+        elif not averaged:
+            continue
         first = batch.start.rows.get(table_id, 0)
-        for position, row in enumerate(table.rows(), first) if each or averaged else ():
-            groups, key = (steps, row[0]) if each else (minutes, minute_of(row[1]))
+        for position, row in enumerate(table.rows(), first):
+            if each:
+                groups, key = steps, row[0]
+            else:
+                groups, key = minutes, minute_of(row[1])
             group = groups.get(key)
             if group and each and any(name in group.values for _, name in each):
                 redone.append(group)  # logged twice for one step; both values are sent

@@ -11,8 +11,10 @@ from tpuobs.journal.follower import Cursor
 from tpuobs.model import layout
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sinks.base import Shipment, Sink
 from tpuobs.sinks.freeing import Freer
+from tpuobs.store import store_at
 from tpuobs.store.base import Store
 
 UPLOAD_SECONDS = 20.0
@@ -98,3 +100,7 @@ class Mirror(Sink):
             relayed = folder / run / layout.RELAYED_REQUESTS
             if stored and stored != _read(relayed):
                 layout.replace_file(relayed, stored[: layout.LARGEST_REQUESTS])
+
+
+def create(store: str, options: Options) -> Mirror:
+    return Mirror(store_at(store))

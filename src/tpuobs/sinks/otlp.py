@@ -19,6 +19,7 @@ from tpuobs.journal.follower import Batch
 from tpuobs.model import catalogue, chips, metadata, parsing
 from tpuobs.model.formatting import encodable
 from tpuobs.model.records import Card, Column, Table
+from tpuobs.model.sidecar_options import Options
 from tpuobs.model.version import __version__
 from tpuobs.sinks.base import Shipment, StreamSink
 from tpuobs.sinks.cloud_resource import find_place
@@ -56,6 +57,11 @@ def _nanoseconds(seconds: float) -> int:
 
 
 class Otlp(StreamSink[Message]):
+    """Holds a transport for each signal, which only its route's thread uses.
+
+    A message is either accepted, counted in `rejected`, or raised as an error and sent again.
+    """
+
     def __init__(self) -> None:
         self._transports = {signal: Transport(signal) for signal in ("metrics", "logs")}
         self._disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
@@ -128,7 +134,8 @@ class Otlp(StreamSink[Message]):
                 )
                 own = {"event.name": note["name"], "tpuobs.step": note["step"]}
                 _set_attributes(record.attributes, note["fields"] | own)
-                if (size := size + record.ByteSize()) >= _LARGEST_MESSAGE:
+                size += record.ByteSize()
+                if size >= _LARGEST_MESSAGE:
                     break
             del events[: len(scope.log_records)]
             yield Message("logs", request.SerializeToString(), len(scope.log_records))
@@ -192,3 +199,7 @@ def _row_starts(rows: Table) -> list[int]:
     """A row's phases add up to the time since the row before."""
     phases = [at for at, c in enumerate(rows.columns, 2) if c.name == catalogue.PHASE_SECONDS]
     return [_nanoseconds(row[1] - sum(row[at] for at in phases)) for row in rows.rows()]
+
+
+def create(target: None, options: Options) -> Otlp:
+    return Otlp()

@@ -87,7 +87,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """Not HTTPServer, which looks up the host's name as it binds."""
+    """Answers each request on a thread of its own, up to a fixed number at once.
+
+    It serves from when it is made until `close`. It is not an HTTPServer, which looks up the host's
+    name as it binds.
+    """
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = _MOST_REQUESTS

@@ -25,6 +25,11 @@ _CATCH_UP_SEGMENTS = 8
 
 
 class _Trainer:
+    """One trainer's latest values and totals, from following its journal on the main thread.
+
+    Each row is counted once. At most USER_SERIES_PER_RUN logged series are kept, besides the loss.
+    """
+
     def __init__(self, folder: Path, card: Card) -> None:
         self.card = card
         self.latest: dict[Column, tuple[float, float]] = {}  # time and value
@@ -107,6 +112,11 @@ class _Trainer:
 
 
 class RunSeries:
+    """Turns the trainers on this host into samples, on the sidecar's main thread.
+
+    It keeps state only for the trainers that it last showed. `dropped` never falls.
+    """
+
     def __init__(self, folder: Path, all_ranks: bool) -> None:
         self.dropped: Counter[str] = Counter()
         self._folder, self._all_ranks = folder, all_ranks

@@ -8,11 +8,14 @@ import sys
 
 from tpuobs.journal.follower import Batch, Cursor
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sinks import entries
 from tpuobs.sinks.base import Shipment, StreamSink
 
 
 class Stdout(StreamSink[str]):
+    """Prints each batch with one write, on its route's thread."""
+
     def __init__(self, all_ranks: bool) -> None:
         self._all_ranks = all_ranks
 
@@ -38,3 +41,7 @@ class Stdout(StreamSink[str]):
     def send(self, request: str) -> None:
         sys.stdout.write(request)
         sys.stdout.flush()
+
+
+def create(target: None, options: Options) -> Stdout:
+    return Stdout(options.all_ranks)

@@ -18,7 +18,9 @@ from tpuobs.journal.follower import Batch
 from tpuobs.model import catalogue, layout
 from tpuobs.model.formatting import encodable
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sinks.base import Shipment, StreamSink
+from tpuobs.store import store_at
 from tpuobs.store.base import Store
 
 _STRING_TENSOR = 7
@@ -54,7 +56,9 @@ def _events(batch: Batch, with_user_values: bool) -> Iterator[Any]:
             if column.name not in catalogue.LEDGER
             and (with_user_values or column.name in catalogue.BY_JOURNAL_NAME)
         ]
-        for row in table.rows() if tags else ():
+        if not tags:
+            continue
+        for row in table.rows():
             if not math.isnan(row[0]):
                 event = Event(wall_time=row[1], step=int(row[0]))
                 add = event.summary.value.add
@@ -75,6 +79,12 @@ def _events(batch: Batch, with_user_values: bool) -> Iterator[Any]:
 
 
 class TensorBoard(StreamSink[Append | Upload]):
+    """Writes one event file for each of a trainer's segments, on its route's thread.
+
+    A file never keeps a torn record, and a batch that is sent again is not appended twice. For a
+    store, the file grows in the run's private folder and is uploaded whole.
+    """
+
     def __init__(self, store: Store | None, all_ranks: bool) -> None:
         self._store, self._all_ranks = store, all_ranks
 
@@ -138,3 +148,7 @@ def _append(file: Path, content: bytes, card: Card) -> None:
             out.write(_record(Event(wall_time=card.opened, file_version="brain.Event:2")))
         if not existing[:whole].endswith(content):  # else this batch is being sent again
             out.write(content)
+
+
+def create(store: str | None, options: Options) -> TensorBoard:
+    return TensorBoard(store_at(store) if store else None, options.all_ranks)

@@ -9,8 +9,10 @@ from tpuobs.journal.progress import receipt_path
 from tpuobs.model import layout
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sinks.base import Shipment, Sink
 from tpuobs.sinks.freeing import Freer
+from tpuobs.store import store_at
 from tpuobs.store.base import Store
 
 
@@ -61,3 +63,7 @@ class Traces(Sink):
 
     def tend(self, folder: Path, live_runs: list[str]) -> None:
         self._freer.free_traces(folder)
+
+
+def create(store: str, options: Options) -> Traces:
+    return Traces(store_at(store))

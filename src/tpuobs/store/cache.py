@@ -19,7 +19,11 @@ def cache_home() -> Path:
 
 
 class Cache:
-    """A cache that cannot be written only makes reading slower, so its errors are ignored."""
+    """Copies of one store's files, by path and version, so a copy is never out of date.
+
+    Any thread or process may use it. A cache that cannot be written only makes reading slower, so
+    its errors are ignored.
+    """
 
     def __init__(self, location: str) -> None:
         self._location = location

@@ -20,6 +20,8 @@ from tpuobs.store.listing import Listing
 
 
 class FolderStore:
+    """A Store on a file system. Any thread may use it, and a file appears whole or not at all."""
+
     def __init__(self, location: str) -> None:
         self.location = location
         self.root = Path(location)

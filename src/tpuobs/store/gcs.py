@@ -45,6 +45,11 @@ def _crc32c(source: Path) -> str:
 
 
 class GcsStore:
+    """A Store behind one client, which any thread may use.
+
+    Every request has a deadline, and every upload is checked against its checksum.
+    """
+
     def __init__(self, location: str) -> None:
         self.location = location
         bucket, _, prefix = location.removeprefix("gs://").partition("/")

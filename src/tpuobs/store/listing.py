@@ -14,7 +14,11 @@ _warned: set[tuple[str, str]] = set()
 
 
 class Listing:
-    """`wanted` is the one run that was asked for, if there is one."""
+    """One listing of a store's cards. `wanted` is the one run that was asked for, if any.
+
+    Several threads may call `read`, and then one calls `settle`. A run with any card in a newer
+    format is left out whole.
+    """
 
     def __init__(self, location: str, wanted: str | None) -> None:
         self._location = location

@@ -13,11 +13,12 @@ from tpuobs.diagnosis.comparison import flattened
 from tpuobs.diagnosis.heatmap import heatmap
 from tpuobs.model import catalogue as c
 from tpuobs.model import parsing
+from tpuobs.model.catalogue import is_reading
 from tpuobs.model.records import Column
 from tpuobs.profiles import trace_files, trace_summary
 from tpuobs.reading import curves, overview
 from tpuobs.reading.captures import captures
-from tpuobs.reading.history import History, Series, is_own, is_reading, merged
+from tpuobs.reading.history import History, Series, is_own, merged
 from tpuobs.reading.journals import Journal
 from tpuobs.reading.logs import LogReader
 from tpuobs.ui.run_cache import OpenRun
