@@ -82,3 +82,32 @@ def test_any_value_is_taken_or_refused_by_name(name, value):
 @given(st.text(st.characters(), min_size=1, max_size=256))
 def test_any_name_gives_a_usable_id(name):
     assert layout.check_run_id(layout.slug(name))
+
+
+@pytest.mark.parametrize("typed", ["none", " None ", "off", "false"])
+def test_store_none_means_no_store_whatever_the_variable_says(typed, monkeypatch):
+    monkeypatch.setenv("TPUOBS_STORE", "gs://bucket")
+    assert Settings.resolve({"store": typed}).store is None
+
+
+@pytest.mark.parametrize("name", ["store", "dir"])
+@pytest.mark.parametrize("typed", ["$BUCKET/runs", "/mnt/${USER}", "$(STORE)", "{{ .store }}/x"])
+def test_a_variable_that_was_not_expanded_is_refused(name, typed):
+    with pytest.raises(ValueError, match="was not expanded"):
+        Settings.resolve({name: typed})
+
+
+def test_a_folder_may_still_have_such_a_name():
+    assert Settings.resolve({"store": "./none"}).store == os.path.abspath("none")
+    for literal in ("file:///mnt/$x", Path("/mnt/$x")):
+        assert Settings.resolve({"store": literal}).store == "/mnt/$x"
+    with pytest.raises(ValueError, match=r"\$USER was not expanded"):
+        Settings.resolve({"store": "gs://bucket/$USER"})
+
+
+@pytest.mark.parametrize(("variable", "typed"), [("INTERVAL", "5x"), ("COLLECTOR", "hots")])
+def test_a_mistyped_sidecar_variable_raises_at_open(variable, typed, folder, monkeypatch):
+    monkeypatch.setenv(f"TPUOBS_{variable}", typed)
+    with pytest.raises(ValueError, match=f"TPUOBS_{variable}"):
+        tpuobs.run(sidecar=True)
+    assert not folder.exists()

@@ -134,14 +134,14 @@ def test_sync_takes_over_from_a_failing_sidecar_and_reports_its_own_error(otlp, 
 
 
 def test_one_runs_error_backs_off_no_other(folder, tmp_path, monkeypatch):
-    def advance(self, shipment, hurry):
-        turns[shipment.card.run] += 1
-        if shipment.card.run == "bad":
+    def advance(self, hurry):
+        turns[self.shipment.card.run] += 1
+        if self.shipment.card.run == "bad":
             raise DeliveryError("Refused.", retryable=False)
         return False
 
     turns = Counter()
-    monkeypatch.setattr(mirror.Mirror, "advance", advance)
+    monkeypatch.setattr(mirror._Copy, "advance", advance)
     monkeypatch.setattr(back_off, "_AFTER_A_LASTING_ERROR", 1e6)
     runs = {run: [write(folder, card(run=run))] for run in ("bad", "good")}
     delivery = Delivery(Options(folder, store=str(tmp_path / "store")))

@@ -133,17 +133,18 @@ def test_a_sidecars_card_is_written_once_and_lives_as_long_as_its_trainers(gcs, 
     def upload(writer):
         writer.add_row((Column("host/cpu"),), 0, 0.0, [1.0])
         writer.flush()
-        if writer.card.writer not in shipments:
+        if writer.card.writer not in transfers:
             state = progress.Progress()
-            shipments[writer.card.writer] = Shipment(folder / "run", "k", writer.card, state)
-        sink.advance(shipments[writer.card.writer], hurry=True)
+            shipment = Shipment(folder / "run", "k", writer.card, state)
+            transfers[writer.card.writer] = sink.begin(shipment)
+        transfers[writer.card.writer].advance(hurry=True)
 
     def age(own):
         name = f"runs/run/{layout.card_path(own.writer)}"
         gcs.objects[name] = gcs.objects[name]._replace(updated=time.time() - 121)
         return name, gcs.objects[name]
 
-    sink, shipments = Mirror(store := open_store(STORE)), {}
+    sink, transfers = Mirror(store := open_store(STORE)), {}
     trainer = JournalWriter(folder / "run", card(status="running"))
     served = card(status="running", role="sidecar", serves=trainer.card.writer)
     sidecar = JournalWriter(folder / "run", served)
@@ -153,7 +154,7 @@ def test_a_sidecars_card_is_written_once_and_lives_as_long_as_its_trainers(gcs, 
     tail = folder / "run" / layout.tail_path(served.writer)
     whole = tail.read_bytes()
     tail.write_bytes(whole + frames.encode(segment.NOTE, b"{}")[:-1])
-    sink.advance(shipments[served.writer], hurry=True)
+    transfers[served.writer].advance(hurry=True)
     assert gcs.objects[name] == first
     assert store.read(f"run/{layout.tail_path(served.writer)}") == whole
     assert [found.closed for found in store.cards()] == [False, False]

@@ -202,7 +202,12 @@ def dump(
         output.warn(problem)
 
 
-def rm(run: RunArgument, store: StoreFlag = None, json: JsonFlag = False) -> None:
+def rm(
+    run: RunArgument,
+    store: StoreFlag = None,
+    force: Annotated[bool, flag("Also a run that has only gone silent.", "--force")] = False,
+    json: JsonFlag = False,
+) -> None:
     """Remove a run that has ended, with its profiles."""
     from tpuobs.reading.listing import find_run
     from tpuobs.reading.removal import remove
@@ -213,7 +218,7 @@ def rm(run: RunArgument, store: StoreFlag = None, json: JsonFlag = False) -> Non
     if found.status == "running":
         raise TpuobsError(f"{found.id} is still running. Stop it first.")
     with output.working("Removing the run"):
-        remove(opened, found)
+        remove(opened, found, force)
     if json:
         output.print_json({"removed": found.id})
     else:

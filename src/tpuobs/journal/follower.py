@@ -36,12 +36,19 @@ class Batch:
     end: Cursor
     tables: dict[int, Table]
     notes: list[Note]
+    skipped: int = 0  # segments that it steps over, because they have been freed
 
     def __bool__(self) -> bool:
         return self.start != self.end
 
 
 class Follower:
+    """Reads one writer's journal in batches, for one thread.
+
+    It holds one segment in memory. A batch never spans two segments, and the same two cursors give
+    the same batch whether or not the segment has been sealed since.
+    """
+
     def __init__(self, run_folder: Path, writer: str, cursor: Cursor | None = None) -> None:
         self.cursor = cursor or Cursor()
         self._folder = run_folder
@@ -67,7 +74,9 @@ class Follower:
             end = Cursor(start.segment, start.rows | advanced, max(notes, start.notes))
         else:
             end = Cursor(next_segment)
-        return Batch(start, end, tables, self._segment.notes[start.notes : notes])
+        was_freed = self._loaded != (start.segment, True)
+        skipped = end.segment - start.segment if was_freed else 0
+        return Batch(start, end, tables, self._segment.notes[start.notes : notes], skipped)
 
     def read(self) -> Batch:
         batch = self.peek()

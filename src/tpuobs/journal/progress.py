@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from tpuobs.journal.follower import Cursor
 from tpuobs.model import layout
+from tpuobs.model.destinations import SINKS, STDOUT, destinations, sink_of
 from tpuobs.model.records import Card
 
 _FOLDER = f"{layout.PRIVATE}/sent"
@@ -17,48 +17,60 @@ _FOLDER = f"{layout.PRIVATE}/sent"
 _ASKS = f"{_FOLDER}/asks"
 
 
-def key(sink: str, target: str | None = None) -> str:
-    """Names a destination's cursors. The target is a store, or a project."""
-    return f"{sink}-{layout.short_hash(target)}" if target else sink
-
-
-def sink_of(destination: str) -> str:
-    return re.sub(r"-[0-9a-f]{8}$", "", destination)
-
-
-def awaited(run_folder: Path, card: Card) -> list[str]:
-    """The destinations that the writer named, and those that any sidecar has begun on."""
-    begun = _begun(run_folder, card.writer)
-    # Prometheus comes and reads, and nobody may ever be there to print.
-    keys = {name for name in card.export if name not in ("prometheus", "stdout", "cloud-logging")}
-    # Where the run names no project, a sidecar's flag may have.
-    if "cloud-logging" in card.export and (
-        card.project or "cloud-logging" not in map(sink_of, begun)
-    ):
-        keys.add(key("cloud-logging", card.project))
-    if card.store and card.store != str(run_folder.parent):
-        keys |= {key(sink, card.store) for sink in {"store", "profiles"} | keys & {"tensorboard"}}
-    return sorted(keys.union(begun))
-
-
 @dataclass
 class Progress:
+    """One writer's standing with one destination."""
+
     cursor: Cursor = field(default_factory=Cursor)
     # The end of a batch that may have arrived. It is sent again as it was, with the same ids.
     sending: Cursor | None = None
-    done: bool = False  # the writer has closed, and everything is there
+    done: bool = False  # the writer has closed, and everything that is still here is there
     error: str | None = None
+    refused: bool = False  # the error will last until somebody changes something
     answered: int = 0  # everything written before that many asks is there
-    skipped: int = 0  # segments that had been freed before sending began
+    skipped: int = 0  # segments that the destination lacks, and that have been freed here
+    name: str = ""  # the destination, as messages call it
+    one_off: bool = False  # only `sync` has sent to it, so nothing will send the rest
+
+
+def states(run_folder: Path, card: Card) -> dict[str, Progress]:
+    """By key: the destinations that the writer named, and those that anything has begun on."""
+    found = {key: load(run_folder, key, card.writer) for key in _begun(run_folder, card.writer)}
+    served = {sink_of(key) for key, state in found.items() if not state.one_off}
+    for destination in destinations(card, run_folder.parent):
+        kind = SINKS.get(destination.sink)
+        if destination.key not in found:
+            if destination.sink == STDOUT:
+                continue  # nobody may ever be there to print
+            takes_a_project = kind is not None and kind.target == "project"
+            if takes_a_project and not destination.target and destination.sink in served:
+                continue  # the run names no project, and a sidecar's flag has
+        state = found.setdefault(destination.key, Progress())
+        if destination.sink != STDOUT:
+            state.one_off = False
+        state.name = str(destination)
+    for key, state in found.items():
+        state.name = state.name or sink_of(key)
+    return dict(sorted(found.items()))
+
+
+def awaited(run_folder: Path, card: Card) -> dict[str, Progress]:
+    """Those of `states` that are meant to get the whole of the writer's journal."""
+    return {key: state for key, state in states(run_folder, card).items() if not state.one_off}
+
+
+def has_cursors(run_folder: Path) -> bool:
+    """False of a run's copy in a store, and of a run that nothing has begun to send."""
+    return (run_folder / _FOLDER).is_dir()
 
 
 def load(run_folder: Path, destination: str, writer: str) -> Progress:
     try:
         stored = json.loads((run_folder / _FOLDER / destination / writer).read_bytes())
-        sending = stored["sending"] and Cursor.from_json(stored["sending"])
-        return Progress(
-            **stored | {"cursor": Cursor.from_json(stored["cursor"]), "sending": sending}
-        )
+        stored["cursor"] = Cursor.from_json(stored["cursor"])
+        stored["sending"] = stored["sending"] and Cursor.from_json(stored["sending"])
+        # Keys that a later release added are passed over.
+        return Progress(**{f.name: stored[f.name] for f in fields(Progress) if f.name in stored})
     except (OSError, ValueError, LookupError, TypeError):
         return Progress()  # sending again is harmless
 
@@ -76,12 +88,10 @@ def _begun(run_folder: Path, writer: str) -> list[str]:
     return [path.parent.name for path in (run_folder / _FOLDER).glob(f"*/{writer}")]
 
 
-def beginning(run_folder: Path, writer: str) -> Progress:
-    """For a destination that has nothing yet."""
-    cursors = [load(run_folder, other, writer).cursor for other in _begun(run_folder, writer)]
-    sealed = range(max((cursor.segment for cursor in cursors), default=0))
-    gone = sum(not (run_folder / layout.sealed_path(writer, n)).exists() for n in sealed)
-    return Progress(skipped=gone)
+def segments_sent(run_folder: Path, writer: str) -> int:
+    """How far the foremost destination has got. Every segment that was freed lies before that."""
+    cursors = [load(run_folder, key, writer).cursor for key in _begun(run_folder, writer)]
+    return max((cursor.segment for cursor in cursors), default=0)
 
 
 def ask(run_folder: Path) -> int:
@@ -101,6 +111,18 @@ def asks(run_folder: Path) -> int:
 
 def receipt_path(store: str, trace: Path) -> Path:
     """The file that says where in that store a trace went."""
-    run_folder, capture = trace.parents[3], trace.parent.name
-    name = layout.short_hash(store) + layout.short_hash(f"{capture}/{trace.name}")
-    return run_folder / layout.PRIVATE / "uploaded" / name
+    return _receipts(trace) / (layout.short_hash(store) + _receipt_ending(trace))
+
+
+def forget_receipts(trace: Path) -> None:
+    """Of every store."""
+    for receipt in _receipts(trace).glob(f"*{_receipt_ending(trace)}"):
+        receipt.unlink(missing_ok=True)
+
+
+def _receipts(trace: Path) -> Path:
+    return trace.parents[3] / layout.PRIVATE / "uploaded"
+
+
+def _receipt_ending(trace: Path) -> str:
+    return layout.short_hash(f"{trace.parent.name}/{trace.name}")

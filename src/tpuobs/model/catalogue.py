@@ -190,5 +190,6 @@ COLLECTOR_DURATION = define("collector_duration_seconds", "collector", "How long
 SINK_LAG = define("sink_lag_seconds", "sink", "How long data has waited to be sent; 0 if none waits.")
 SINK_ERRORS = define("sink_errors_total", "sink", "Attempts to send that failed.")
 SINK_REJECTED = define("sink_rejected_total", "sink", "Records that the destination refused for good.")
+SINK_SKIPPED = define("sink_skipped_segments_total", "sink", "Journal segments that the destination lacks, and that have been freed.")
 DROPPED = define("dropped_total", "reason", "Values, events and series that were left out.")
 # fmt: on

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tpuobs.model import catalogue
 from tpuobs.model.errors import SeriesNotFoundError
 from tpuobs.model.records import Card, Column, as_labels
+from tpuobs.reading import delivery
 from tpuobs.reading.attempts import Attempt
 from tpuobs.reading.journals import Floats, Journal, JournalReader
 from tpuobs.reading.listing import RunSummary, find_run
@@ -159,7 +160,8 @@ class History:
                 "give each its own rank= or id=."
                 for rank in attempt.contested_ranks
             ]
-        return found
+        cards, journals = (card for card, _ in self._writers), self._read.values()
+        return found + delivery.problems(self.store.location, self.folder, cards, journals)
 
     def series(
         self,

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 
 from tpuobs.model import catalogue, layout, records
 from tpuobs.model.catalogue import Sample
+from tpuobs.model.destinations import PROMETHEUS
 from tpuobs.model.errors import SettingError
+from tpuobs.model.records import Card
 from tpuobs.model.settings import DEFAULT_LISTEN
 from tpuobs.model.sidecar_options import Options
 from tpuobs.model.version import __version__
@@ -20,7 +22,7 @@ from tpuobs.sidecar import sink_health
 from tpuobs.sidecar.alarms import Alarms
 from tpuobs.sidecar.polling import Polling
 from tpuobs.sidecar.readings import Readings
-from tpuobs.sidecar.watcher import Runs
+from tpuobs.sidecar.watcher import Runs, Watcher
 from tpuobs.sinks.prometheus_runs import KEEP_ENDED_SECONDS, RunSeries
 
 if TYPE_CHECKING:
@@ -42,7 +44,8 @@ class Collecting:
     methods. The servers' threads call only `_scrape`, which reads values that are replaced whole.
     """
 
-    def __init__(self, options: Options, is_healthy: Callable[[], bool]) -> None:
+    def __init__(self, options: Options, watcher: Watcher, is_healthy: Callable[[], bool]) -> None:
+        self._watcher = watcher
         self._options, self._is_healthy = options, is_healthy
         self._began = time.monotonic()
         self._polling = Polling(options)
@@ -67,39 +70,43 @@ class Collecting:
             self._serve(address)
 
     def show(self, runs: Runs, as_of: float) -> None:
-        cards = (card for cards in runs.values() for card in cards)
-        self._run_samples = (as_of, self._run_series.update(cards, self._alarms.raised))
+        samples = self._run_series.update(self._shown_trainers(runs), self._alarms.raised)
+        self._run_samples = (as_of, samples)
+
+    def _shown_trainers(self, runs: Runs) -> list[Card]:
+        """Each is shown while it lives, and for a few minutes after."""
+        trainers = (card for cards in runs.values() for card in cards if card.role == "trainer")
+        return [c for c in trainers if self._watcher.seconds_since_end(c) < KEEP_ENDED_SECONDS]
 
     def _addresses(self, runs: Runs) -> set[str]:
         own = self._options.listen or DEFAULT_LISTEN
-        if "prometheus" in self._options.exports:
+        if PROMETHEUS in self._options.exports:
             return {own}
-        horizon = time.time() - KEEP_ENDED_SECONDS
-        return {
-            card.listen or own
-            for cards in runs.values()
-            for card in cards
-            if card.role == "trainer"
-            and "prometheus" in card.export
-            and (not card.closed or card.seen > horizon)
-        }
+        return {c.listen or own for c in self._shown_trainers(runs) if PROMETHEUS in c.export}
 
     def _serve(self, address: str) -> None:
         from tpuobs.sinks import prometheus
 
         certificate, key = self._options.tls_cert, self._options.tls_key
-        tls = prometheus.tls_context(certificate, key) if certificate else None
         try:
+            tls = prometheus.tls_context(certificate, key) if certificate else None
             self._servers[address] = prometheus.MetricsServer(
                 address, self._scrape, self._is_healthy, tls
             )
             log.info("serving %s://%s/metrics", "https" if tls else "http", address)
+        except SettingError as error:
+            self._cannot_serve(address, str(error))
         except OSError as error:
-            message = f"Cannot listen on {address} ({error.strerror}). Choose another with listen."
-            if time.monotonic() - self._began < _BIND_PATIENCE or address in self._unbindable:
-                return
-            if "prometheus" in self._options.exports:
-                raise SettingError(message.replace("listen.", "--listen.")) from None
+            if time.monotonic() - self._began >= _BIND_PATIENCE:
+                setting = "--listen" if PROMETHEUS in self._options.exports else "listen"
+                problem = f"Cannot listen on {address} ({error.strerror})."
+                self._cannot_serve(address, f"{problem} Choose another with {setting}.")
+
+    def _cannot_serve(self, address: str, message: str) -> None:
+        """Ends a sidecar that was started to serve. Any other has runs to send, and goes on."""
+        if PROMETHEUS in self._options.exports:
+            raise SettingError(message) from None
+        if address not in self._unbindable:
             self._unbindable.add(address)
             log.warning("%s", message)
             for journal in self.readings.journals.values():

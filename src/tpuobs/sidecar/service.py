@@ -46,9 +46,10 @@ class Sidecar:
         self._collector_lock = locks.Lock(options.dir / layout.lock_path("collector"))
         # Held by a sidecar started by hand. One that a run started gives way to it.
         self._precedence = options.dir / layout.lock_path("precedence")
-        self._began = time.time()
+        self._began = time.monotonic()
         self._ticked = time.monotonic()
-        self._ended_at: float | None = None
+        self._ended_at: float | None = None  # by the wall clock, as scrapes are dated
+        self._waiting_since = 0.0
         self._stopping = False
         self._failures = FailureLog(log)
 
@@ -97,7 +98,7 @@ class Sidecar:
             self._collector_lock.release()
         has_work = not gives_way and (self._options.run is None or self._options.run in runs)
         if self._collecting is None and has_work and self._collector_lock.acquire():
-            self._collecting = Collecting(self._options, self._is_healthy)
+            self._collecting = Collecting(self._options, self._watcher, self._is_healthy)
         if self._collecting:
             self._collecting.update(runs, as_of)
 
@@ -107,8 +108,9 @@ class Sidecar:
     def _own_cards(self, runs: Runs) -> list[Card]:
         if self._options.run:
             return runs.get(self._options.run, [])
-        recent = self._began - KEEP_ENDED_SECONDS
-        return [c for cards in runs.values() for c in cards if not c.closed or c.seen > recent]
+        recent = time.monotonic() - self._began + KEEP_ENDED_SECONDS
+        since_end = self._watcher.seconds_since_end
+        return [card for cards in runs.values() for card in cards if since_end(card) < recent]
 
     def _is_done(self, runs: Runs, as_of: float) -> bool:
         cards = self._own_cards(runs)
@@ -117,8 +119,9 @@ class Sidecar:
         if any(card.role == "trainer" and not card.closed for card in cards):
             self._ended_at = None
             return False
-        self._ended_at = self._ended_at or as_of
-        waited = as_of - self._ended_at
+        if self._ended_at is None:
+            self._ended_at, self._waiting_since = as_of, time.monotonic()
+        waited = time.monotonic() - self._waiting_since
         if waited >= self._options.linger:
             return True
         writing = self._collecting and self._options.run in self._collecting.readings.journals
@@ -142,9 +145,8 @@ class Sidecar:
         self._delivery.hurry()
         routes = [route for route in self._delivery.routes.values() if route.unsent]
         deadline = began + (_DRAIN_SECONDS if self._stopping else 1.0)
-        while time.monotonic() < deadline and (
-            routes := [route for route in routes if route.unsent and route.caught_up_at < began]
-        ):
+        while time.monotonic() < deadline:
+            routes = [route for route in routes if route.unsent and route.caught_up_at < began]
             if all(route.is_refused(card) for route in routes for card in route.unsent):
                 break
             time.sleep(0.05)
@@ -156,13 +158,13 @@ class Sidecar:
 
     def _await_last_scrape(self, deadline: float) -> None:
         """A pod's sidecar is stopped as soon as the trainer ends. Unscraped, the run looks lost."""
-        runs, scraped = self._watcher.runs, self._scraped_as_of()
-        ended = any(
-            c.role == "trainer" and c.closed and c.seen > scraped - 2 for c in self._own_cards(runs)
-        )
-        if not (self._collecting and ended and scraped > time.time() - _SCRAPED_LATELY_SECONDS):
+        runs, since_scrape = self._watcher.runs, time.time() - self._scraped_as_of()
+        ended = [card for card in self._own_cards(runs) if card.role == "trainer" and card.closed]
+        is_unseen = any(self._watcher.seconds_since_end(c) < since_scrape + 2 for c in ended)
+        if not (self._collecting and is_unseen and since_scrape < _SCRAPED_LATELY_SECONDS):
             return
-        self._collecting.show(runs, as_of := time.time())
+        as_of = time.time()
+        self._collecting.show(runs, as_of)
         log.info("waiting for a last scrape")
         while time.monotonic() < deadline and self._scraped_as_of() < as_of:
             time.sleep(0.1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import Container
 from pathlib import Path
 
@@ -11,10 +10,9 @@ from tpuobs.journal import progress
 from tpuobs.journal.locks import Lock
 from tpuobs.model import layout
 from tpuobs.model.destinations import Destination
+from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.sinks.base import Shipment
-
-log = logging.getLogger(__name__)
 
 # Each shipment holds up to a segment in memory.
 _MOST_ENDED = 64
@@ -27,10 +25,11 @@ class Shipments:
     this process holds the run's lock for the destination.
     """
 
-    def __init__(self, folder: Path, destination: Destination) -> None:
+    def __init__(self, folder: Path, destination: Destination, one_off: bool) -> None:
         self.open: dict[str, Shipment] = {}
         self._folder = folder
         self._destination = destination
+        self._one_off = one_off
         self._locks: dict[str, Lock] = {}
 
     def held(self, card: Card) -> Shipment | None:
@@ -51,26 +50,18 @@ class Shipments:
             return None
         if card.writer not in self.open:
             state = progress.load(folder, key, card.writer)
-            if state == progress.Progress():
-                state = self.beginning(card)
+            is_new = state == progress.Progress()
+            state.one_off = self._one_off and (is_new or state.one_off)
+            state.name = str(self._destination)
             self.open[card.writer] = Shipment(folder, key, card, state)
             self.open[card.writer].save()
         return self.held(card)
 
-    def beginning(self, card: Card) -> progress.Progress:
-        if self._destination.sink == "profiles":
-            return progress.Progress()
-        state = progress.beginning(self._folder / card.run, card.writer)
-        if state.skipped:
-            log.warning(
-                "%s: part of %s has been freed, and is not sent", self._destination, card.run
-            )
-        return state
-
-    def note_error(self, card: Card, message: str) -> None:
+    def note_error(self, card: Card, error: DeliveryError) -> None:
+        """Leaves it where the run, `sync` and readers will find it."""
         shipment = self.held(card)
-        if shipment and shipment.state.error != message and shipment.folder.exists():
-            shipment.state.error = message
+        if shipment and shipment.state.error != str(error) and shipment.folder.exists():
+            shipment.state.error, shipment.state.refused = str(error), not error.retryable
             with contextlib.suppress(OSError):
                 shipment.save()
 
@@ -91,7 +82,11 @@ class Shipments:
         return run in self._locks
 
     def _drop_overtaken(self, run: str) -> None:
-        """The rest go on from the middle of their batch, or a flaky link would never end one."""
+        """Forgets the shipments that another sidecar has moved while it had the lock.
+
+        The rest resume their partly sent batch. On a flaky link, a batch that always restarts
+        may never finish.
+        """
         for writer, shipment in list(self.open.items()):
             if shipment.card.run == run:
                 ours, saved = shipment.state, progress.load(shipment.folder, shipment.key, writer)

@@ -14,14 +14,15 @@ from tpuobs.journal import locks
 from tpuobs.model import catalogue, layout
 from tpuobs.model.catalogue import Sample
 
-_FOLDER = f"{layout.PRIVATE}/sinks"
+_FOLDER = f"{layout.PRIVATE}/sink-health"
 
 
 class Health(NamedTuple):
     sink: str
-    behind_since: float | None
+    behind_since: float | None  # by the monotonic clock, which a host's processes share
     errors: int
     rejected: int
+    skipped: int
 
 
 class Publisher:
@@ -68,11 +69,13 @@ def samples(folder: Path) -> list[Sample]:
     lags: dict[str, float] = {}
     errors: Counter[str] = Counter()
     rejected: Counter[str] = Counter()
+    skipped: Counter[str] = Counter()
     for health in (Health(*row) for row in _published(folder)):
-        lag = time.time() - health.behind_since if health.behind_since else 0.0
+        lag = time.monotonic() - health.behind_since if health.behind_since else 0.0
         lags[health.sink] = max(lag, lags.get(health.sink, 0.0))
         errors[health.sink] += health.errors
         rejected[health.sink] += health.rejected
+        skipped[health.sink] += health.skipped
     return [
         Sample(metric, (sink,), value)
         for sink, lag in lags.items()
@@ -80,5 +83,6 @@ def samples(folder: Path) -> list[Sample]:
             (catalogue.SINK_LAG, lag),
             (catalogue.SINK_ERRORS, errors[sink]),
             (catalogue.SINK_REJECTED, rejected[sink]),
+            (catalogue.SINK_SKIPPED, skipped[sink]),
         )
     ]

@@ -11,14 +11,15 @@ from tpuobs.model import formatting
 from tpuobs.model.errors import DeliveryError
 from tpuobs.model.records import Card
 from tpuobs.model.sidecar_options import Options
-from tpuobs.sidecar.delivery import Delivery, Route
+from tpuobs.sidecar.delivery import Delivery
+from tpuobs.sidecar.route import Route
 from tpuobs.sidecar.watcher import Runs, Watcher
 
 
 @dataclass
 class Outcome:
     error: str | None = None  # why the destination is not up to date
-    skipped: Counter[str] = field(default_factory=Counter)  # by run: segments no longer here
+    skipped: Counter[str] = field(default_factory=Counter)  # by run: segments that it lacks
 
 
 def _state(route: Route, card: Card, options: Options) -> progress.Progress:
@@ -38,14 +39,18 @@ def _ask_for_live_runs(runs: Runs, options: Options, asked: dict[str, int]) -> N
 
 def _why(route: Route, cards: list[Card], states: list[progress.Progress]) -> str | None:
     """Our own error first: another sidecar's may come from settings that have been mended."""
-    own = next(filter(None, map(route.error, cards)), None)
-    theirs = next((state.error for state in states if state.error), None)
-    return str(own) if own else theirs and f"Its sidecar says: {theirs}"
+    for card in cards:
+        if error := route.error(card):
+            return str(error)
+    for state in states:
+        if state.error:
+            return f"Its sidecar says: {state.error}"
+    return None
 
 
 def send_everything(options: Options, patience: float) -> dict[str, Outcome]:
     """What became of each destination, by name."""
-    watcher, delivery = Watcher(options.dir), Delivery(options, recheck=True)
+    watcher, delivery = Watcher(options.dir), Delivery(options, is_sync=True)
     asked: dict[str, int] = {}
     errors: dict[Route, str | None] = {}
     moved: dict[Route, tuple[object, float]] = {}

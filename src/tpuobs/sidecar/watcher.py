@@ -29,6 +29,7 @@ class Watcher:
         self._folder = folder
         self._changed: dict[str, float] = {}
         self._next_full_look = 0.0
+        self._ended: dict[str, float] = {}  # writers seen to close, by the monotonic clock
 
     def refresh(self, always: str | None = None) -> Runs:
         began = time.monotonic()
@@ -47,8 +48,18 @@ class Watcher:
         if in_full:  # a folder of many old runs is looked through less often
             self._next_full_look = began + min(300 * (time.monotonic() - began), 5.0)
             self._changed = {run: self._changed[run] for run in names if run in self._changed}
+            present = {card.writer for found in runs.values() for card in found}
+            self._ended = {w: at for w, at in self._ended.items() if w in present}
         self.runs = runs
         return runs
+
+    def seconds_since_end(self, card: Card) -> float:
+        """0 for a live writer. A card's own times miss any step that the wall clock has taken."""
+        if not card.closed:
+            return 0.0
+        if card.writer in self._ended:
+            return time.monotonic() - self._ended[card.writer]
+        return time.time() - card.seen
 
     def _read(self, run: str, known: list[Card]) -> list[Card]:
         folder = self._folder / run
@@ -71,6 +82,8 @@ class Watcher:
                 log.warning("%s is left alone. %s", run, error)
             if card:
                 card.run = run
+                if card.closed and writer in by_writer and not by_writer[writer].closed:
+                    self._ended[writer] = time.monotonic()
                 found.append(card)
         self._changed[run] = changed if time.time() - changed > 2 else 0.0
         return found

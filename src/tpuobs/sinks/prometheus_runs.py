@@ -41,8 +41,13 @@ class _Trainer:
         newest = max(layout.sealed_numbers(folder, card.writer), default=0)
         self._follower = Follower(folder, card.writer, Cursor(max(0, newest - _CATCH_UP_SEGMENTS)))
         self._complete = False
+        # When its card last changed, by our monotonic clock.
+        silence = time.time() - (folder / layout.card_path(card.writer)).stat().st_mtime
+        self._heard = time.monotonic() - max(0.0, silence)
 
     def update(self, card: Card) -> None:
+        if card.seen != self.card.seen:
+            self._heard = time.monotonic()
         self.card = card
         while not self._complete and (batch := self._follower.read()):
             self._take(batch)
@@ -91,13 +96,15 @@ class _Trainer:
         if card.last_step is not None:
             yield Sample(c.RUN_STEP, key, card.last_step)
         if card.progressed and not card.closed:
-            yield Sample(c.RUN_STEP_AGE, key, max(0.0, time.time() - card.progressed))
+            # The card's times are not on the wall clock, which can be stepped at any moment.
+            age = card.seen - card.progressed + time.monotonic() - self._heard
+            yield Sample(c.RUN_STEP_AGE, key, max(0.0, age))
         buckets = tuple(zip(_STEP_BOUNDS, itertools.accumulate(self._buckets), strict=True))
         yield Sample(c.RUN_STEP_DURATION, key, self._stepping_seconds, buckets)
         yield from (Sample(c.RUN_PHASE_SECONDS, (*key, p), s) for p, s in card.seconds.items())
         yield from (Sample(c.RUN_EVENTS, (*key, name), n) for name, n in self._events.items())
-        kinds = () if card.closed else {*card.alerts, *alarms}
-        yield from (Sample(c.RUN_FINDING, (*key, kind), 1) for kind in kinds)
+        if not card.closed:
+            yield from (Sample(c.RUN_FINDING, (*key, kind), 1) for kind in {*card.alerts, *alarms})
         for column, (_, value) in self.latest.items():
             if metric := c.BY_JOURNAL_NAME.get(column.name):
                 if column.name not in c.LEDGER:
@@ -124,10 +131,8 @@ class RunSeries:
         self._counted: dict[str, Counter[str]] = {}
 
     def update(self, cards: Iterable[Card], alarms: Mapping[str, set[str]]) -> list[Sample]:
-        """Each rank's newest process, while it lives and for a few minutes after."""
-        trainers = sorted((card for card in cards if card.role == "trainer"), key=_liveliness)
-        horizon = time.time() - KEEP_ENDED_SECONDS
-        shown = {(k.run, k.rank): k for k in trainers if not k.closed or k.seen > horizon}
+        """The samples of each rank's newest process among those trainers."""
+        shown = {(card.run, card.rank): card for card in sorted(cards, key=_liveliness)}
         previous, self._trainers = self._trainers, {}
         samples: list[Sample] = []
         for card in shown.values():

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 
-from tpuobs.journal.follower import Batch
+from tpuobs.journal.follower import Batch, Cursor
 from tpuobs.model import catalogue, layout
 from tpuobs.model.formatting import encodable
 from tpuobs.model.records import Card
 from tpuobs.model.sidecar_options import Options
-from tpuobs.sinks.base import Shipment, StreamSink
+from tpuobs.sinks.base import Shipment, Stream, StreamSink, Transfer
 from tpuobs.store import store_at
 from tpuobs.store.base import Store
 
@@ -91,30 +91,17 @@ class TensorBoard(StreamSink[Append | Upload]):
     def interval(self, card: Card) -> float:
         return 25.0 if self._store else 2.0
 
-    def advance(self, shipment: Shipment, hurry: bool) -> bool:
-        state = shipment.state
-        segment = state.cursor.segment
-        more = super().advance(shipment, hurry)
-        if state.done or state.cursor.segment > segment:
-            shutil.rmtree(_staging(shipment), ignore_errors=True)
-        return more
-
-    def still_has(self, folder: Path, card: Card) -> bool:
-        if self._store is None or card.role != "trainer":
-            return True
-        names = (entry.path.rpartition("/")[2] for entry in self._store.entries(card.run))
-        return any(name.startswith("events.") and card.writer in name for name in names)
+    def begin(self, shipment: Shipment) -> Transfer:
+        if self._store is None:
+            return super().begin(shipment)
+        return _StoredStream(self, shipment, self._store)
 
     def encode(self, shipment: Shipment, batch: Batch) -> list[Append | Upload]:
         card = shipment.card
-        if card.role != "trainer":
+        if card.role != "trainer" or (batch.skipped and not (batch.tables or batch.notes)):
             return []
         events = sorted(_events(batch, self._all_ranks or card.rank == 0), key=lambda e: e.step)
-        # TensorBoard reads a folder's files in order of name, and never goes back to one.
-        name = (
-            f"events.out.tfevents.{int(card.opened):010d}.{card.writer}.{batch.start.segment:06d}"
-        )
-        path = name if card.rank == 0 else f"rank-{card.rank}/{name}"
+        path = _event_file(card, batch.start.segment)
         requests: list[Append | Upload] = [Append(shipment, path, b"".join(map(_record, events)))]
         return [*requests, Upload(shipment, path)] if self._store else requests
 
@@ -125,6 +112,52 @@ class TensorBoard(StreamSink[Append | Upload]):
             _append(file, request.content, shipment.card)
         elif self._store:
             self._store.write(f"{shipment.card.run}/{request.path}", file.read_bytes())
+
+
+class _StoredStream(Stream[Append | Upload]):
+    """Also clears away a staged file once it is complete, and looks for lost ones in the store."""
+
+    def __init__(self, sink: TensorBoard, shipment: Shipment, store: Store) -> None:
+        super().__init__(sink, shipment)
+        self._store = store
+
+    def advance(self, hurry: bool) -> bool:
+        state = self.shipment.state
+        segment = state.cursor.segment
+        if state.cursor == Cursor(segment) and state.sending is None:  # perhaps after a rewind
+            shutil.rmtree(_staging(self.shipment), ignore_errors=True)
+        more = super().advance(hurry)
+        if state.done or state.cursor.segment > segment:
+            shutil.rmtree(_staging(self.shipment), ignore_errors=True)
+        return more
+
+    def audit(self, by_content: bool) -> bool:
+        """No copy of a finished file is kept here, so only its presence can be checked."""
+        card, cursor = self.shipment.card, self.shipment.state.cursor
+        if card.role != "trainer" or cursor == Cursor():
+            return True
+        found = self._store.written(f"{card.run}/{_event_files(card)}")
+        stored = {entry.path for entry in found if entry.size}
+        sealed = layout.sealed_numbers(self.shipment.folder, card.writer)
+        sent = [number for number in sealed if number < cursor.segment]
+        if cursor != Cursor(cursor.segment):
+            sent.append(cursor.segment)
+        for number in sent:
+            if f"{card.run}/{_event_file(card, number)}" not in stored:
+                self.rewind(number)
+                return False
+        return True
+
+
+def _event_files(card: Card) -> str:
+    """What the paths of a writer's event files begin with, within the run."""
+    # TensorBoard reads a folder's files in order of name, and never goes back to one.
+    name = f"events.out.tfevents.{int(card.opened):010d}.{card.writer}."
+    return name if card.rank == 0 else f"rank-{card.rank}/{name}"
+
+
+def _event_file(card: Card, segment: int) -> str:
+    return f"{_event_files(card)}{segment:06d}"
 
 
 def _staging(shipment: Shipment) -> Path:

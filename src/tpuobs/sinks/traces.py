@@ -8,12 +8,13 @@ from pathlib import Path
 from tpuobs.journal.progress import receipt_path
 from tpuobs.model import layout
 from tpuobs.model.errors import DeliveryError
-from tpuobs.model.records import Card
 from tpuobs.model.sidecar_options import Options
-from tpuobs.sinks.base import Shipment, Sink
+from tpuobs.sinks.base import Shipment, Sink, Transfer
 from tpuobs.sinks.freeing import Freer
 from tpuobs.store import store_at
 from tpuobs.store.base import Store
+
+_MOST_NAMES = 1000
 
 
 def _traces(folder: Path) -> list[Path]:
@@ -21,48 +22,73 @@ def _traces(folder: Path) -> list[Path]:
 
 
 class Traces(Sink):
+    """Uploads traces to one store, and frees those that it holds."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._freer = Freer(store)
 
-    def advance(self, shipment: Shipment, hurry: bool) -> bool:
-        card = shipment.card
-        if card.captures == shipment.scratch.get("captures", 0) and not (hurry or card.closed):
+    def begin(self, shipment: Shipment) -> Transfer:
+        return _Uploads(self._store, shipment)
+
+    def tend(self, folder: Path, live_runs: list[str]) -> None:
+        self._freer.free_traces(folder)
+
+
+class _Uploads(Transfer):
+    """Uploads one of the run's traces each turn. A trace's receipt says where it went."""
+
+    def __init__(self, store: Store, shipment: Shipment) -> None:
+        super().__init__(shipment)
+        self._store = store
+        self._captures_sent: int | None = 0  # as the card counts them; None to look again
+
+    def advance(self, hurry: bool) -> bool:
+        card = self.shipment.card
+        if card.captures == self._captures_sent and not (hurry or card.closed):
             return False
-        for trace in _traces(shipment.folder):
+        for trace in _traces(self.shipment.folder):
             receipt = receipt_path(self._store.location, trace)
             if not receipt.exists():
                 stored = self._upload(card.run, trace)
                 layout.make_folder(receipt.parent)
                 layout.replace_file(receipt, stored.encode())
                 return True
-        shipment.scratch["captures"] = card.captures
-        shipment.state.done = card.closed
+        self._captures_sent = card.captures
+        self.shipment.state.done = card.closed
         return False
 
     def _upload(self, run: str, trace: Path) -> str:
         """An earlier attempt, on other machines, may have used the capture's name."""
         own_rank = "-" + trace.name.rpartition("-")[2]
-        for capture in itertools.islice(layout.capture_names(trace.parent.name), 1000):
+        for capture in itertools.islice(layout.capture_names(trace.parent.name), _MOST_NAMES):
             folder = f"{run}/{layout.PROFILES}/{capture}"
             path = f"{folder}/{trace.name}"
-            rivals = [e.path for e in self._store.entries(folder) if e.path.endswith(own_rank)]
-            if self._store.holds(path, trace) if rivals else self._store.add(path, trace):
+            if any(entry.path.endswith(own_rank) for entry in self._store.written(f"{folder}/")):
+                is_ours = self._store.holds(path, trace)
+            else:
+                is_ours = self._store.add(path, trace)
+            if is_ours:
                 return path
         raise DeliveryError(f"Every name for {trace.parent.name} is taken.", retryable=False)
 
-    def still_has(self, folder: Path, card: Card) -> bool:
-        receipts = [receipt_path(self._store.location, trace) for trace in _traces(folder)]
-        if not (sent := {r: r.read_text() for r in receipts if r.exists()}):
-            return not receipts
-        stored = {entry.path for entry in self._store.entries(f"{card.run}/{layout.PROFILES}")}
-        for receipt, path in sent.items():
-            if path not in stored:
+    def audit(self, by_content: bool) -> bool:
+        is_whole = True
+        for trace in _traces(self.shipment.folder):
+            receipt = receipt_path(self._store.location, trace)
+            if not receipt.exists():
+                is_whole = is_whole and not self.shipment.state.done
+            elif not self._has(receipt.read_text(), trace, by_content):
+                # Whatever is there stays: another attempt may have taken the name since.
                 receipt.unlink(missing_ok=True)
-        return all(receipt.exists() for receipt in receipts)
+                self._captures_sent, is_whole = None, False
+        return is_whole
 
-    def tend(self, folder: Path, live_runs: list[str]) -> None:
-        self._freer.free_traces(folder)
+    def _has(self, path: str, trace: Path, by_content: bool) -> bool:
+        for entry in self._store.written(path):
+            if entry.path == path and entry.size == trace.stat().st_size:
+                return not by_content or self._store.matches(entry, trace)
+        return False
 
 
 def create(store: str, options: Options) -> Traces:

@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     size: int
     modified: float
     version: str  # changes whenever the content does
+    checksum: str | None = None  # where a listing gives one
 
 
 class Store(Protocol):
@@ -23,6 +24,12 @@ class Store(Protocol):
 
     def entries(self, folder: str) -> list[Entry]:
         """Every file under `folder`, at any depth."""
+
+    def written(self, prefix: str) -> list[Entry]:
+        """The files in one folder whose paths begin with `prefix`, for whoever writes them."""
+
+    def matches(self, entry: Entry, source: Path) -> bool:
+        """`holds`, for a file that has just been listed."""
 
     def cards(self, run: str | None = None) -> list[Card]:
         """The cards of one run or of all, with those of dead writers closed as lost.

@@ -43,12 +43,29 @@ class FolderStore:
             for name in names:
                 with contextlib.suppress(FileNotFoundError):  # sealed meanwhile
                     if not name.startswith("."):
-                        stat = os.stat(f"{parent}/{name}")
-                        version = f"{stat.st_mtime_ns}-{stat.st_size}"
-                        found.append(
-                            Entry(f"{prefix}/{name}", stat.st_size, stat.st_mtime, version)
-                        )
+                        found.append(self._entry(f"{prefix}/{name}"))
         return found
+
+    def _entry(self, path: str) -> Entry:
+        stat = os.stat(f"{self.location}/{path}")
+        return Entry(path, stat.st_size, stat.st_mtime, f"{stat.st_mtime_ns}-{stat.st_size}")
+
+    def written(self, prefix: str) -> list[Entry]:
+        folder, _, start = prefix.rpartition("/")
+        found = []
+        with self._explained():
+            try:
+                names = os.listdir(self.root / folder)
+            except FileNotFoundError:
+                return []
+            for name in names:
+                if name.startswith(start):
+                    with contextlib.suppress(FileNotFoundError):  # removed meanwhile
+                        found.append(self._entry(f"{folder}/{name}"))
+        return found
+
+    def matches(self, entry: Entry, source: Path) -> bool:
+        return self.holds(entry.path, source)
 
     def cards(self, run: str | None = None) -> list[Card]:
         with self._explained():

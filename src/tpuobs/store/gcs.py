@@ -32,8 +32,9 @@ PARALLEL_REQUESTS = 32
 _TIMEOUT = 20.0
 # The client's own default is to retry for two minutes, longer than a pod's grace period.
 _RETRY = DEFAULT_RETRY.with_delay(initial=0.25, maximum=2.0).with_timeout(5.0)
+_LONGEST_REASON = 600
 _CHUNK_BYTES = 8 * limits.MIB
-_LISTED_FIELDS = "items(name,size,updated,generation),nextPageToken"
+_LISTED_FIELDS = "items(name,size,updated,generation,crc32c),nextPageToken"
 
 
 def _crc32c(source: Path) -> str:
@@ -42,6 +43,16 @@ def _crc32c(source: Path) -> str:
         while chunk := file.read(limits.MIB):
             checksum.update(chunk)
     return base64.b64encode(checksum.digest()).decode()
+
+
+def _reason(error: Any) -> str:
+    """The server's own words, which often name the account, the permission or the policy."""
+    try:
+        said = str(error.response.json()["error"]["message"])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        said = str(getattr(getattr(error, "response", None), "text", ""))
+    said = " ".join(said.split())[:_LONGEST_REASON].rstrip(".")
+    return f" The server said: {said}." if said else ""
 
 
 class GcsStore:
@@ -67,15 +78,16 @@ class GcsStore:
     def _explained(self, role: str) -> Iterator[None]:
         try:
             yield
-        except (google.auth.exceptions.DefaultCredentialsError, exceptions.Unauthorized):
+        except (google.auth.exceptions.DefaultCredentialsError, exceptions.Unauthorized) as error:
             message = (
-                f"No Google credentials were found for {self.location}. Run `gcloud auth "
-                f"application-default login`, or use a service account with roles/storage.{role}."
+                f"No Google credentials were found for {self.location}.{_reason(error)} "
+                "Run `gcloud auth application-default login`, "
+                f"or use a service account with roles/storage.{role}."
             )
             raise DeliveryError(message, retryable=False) from None
-        except exceptions.Forbidden:
+        except exceptions.Forbidden as error:
             message = (
-                f"Access to {self.location} was denied. "
+                f"Access to {self.location} was denied.{_reason(error)} "
                 f"Grant roles/storage.{role} on the bucket to this account."
             )
             raise DeliveryError(message, retryable=False) from None
@@ -91,28 +103,38 @@ class GcsStore:
         ) as error:
             cause = getattr(error, "cause", None) or error
             what = f"HTTP {cause.code}" if hasattr(cause, "code") else type(cause).__name__
-            message = f"{self.location} could not be reached ({what}). Check the network."
+            advice = _reason(cause) or " Check the network."
+            message = f"{self.location} could not be reached ({what}).{advice}"
             raise DeliveryError(message) from None
 
     def _blob(self, path: str) -> Any:
         return self._bucket.blob(self._prefix + path)
 
-    def _list(self, folder: str, **query: Any) -> list[Entry]:
-        with self._explained("objectViewer"):
+    def _list(self, prefix: str, role: str = "objectViewer", **query: Any) -> list[Entry]:
+        with self._explained(role):
             blobs = self._client.list_blobs(
                 self._bucket,
-                prefix=self._prefix + folder,
+                prefix=self._prefix + prefix,
                 fields=_LISTED_FIELDS,
                 timeout=_TIMEOUT,
                 retry=_RETRY,
                 **query,
             )
-            entries = [
-                Entry(b.name[len(self._prefix) :], b.size, b.updated.timestamp(), str(b.generation))
-                for b in blobs
-            ]
+            entries = [self._entry(blob) for blob in blobs]
         # An object's name can hold anything, and ours become local paths.
         return [e for e in entries if not {"", ".", ".."} & set(e.path.split("/"))]
+
+    def _entry(self, blob: Any) -> Entry:
+        path = blob.name[len(self._prefix) :]
+        return Entry(path, blob.size, blob.updated.timestamp(), str(blob.generation), blob.crc32c)
+
+    def written(self, prefix: str) -> list[Entry]:
+        return self._list(prefix, "objectUser")
+
+    def matches(self, entry: Entry, source: Path) -> bool:
+        if entry.checksum is None:
+            return self.holds(entry.path, source)
+        return entry.checksum == _crc32c(source)
 
     def entries(self, folder: str) -> list[Entry]:
         return self._list(f"{folder}/")

@@ -9,13 +9,18 @@ import time
 from pathlib import Path
 
 from tpuobs.journal import locks, progress
-from tpuobs.model import layout
+from tpuobs.model import back_off, delivery_warnings, layout, redact
+from tpuobs.model.destinations import STDOUT
 from tpuobs.model.records import Card
 from tpuobs.model.settings import Settings
 from tpuobs.recording.errors import InternalErrors, say
+from tpuobs.recording.monitors.delivery_watch import DeliveryWatch
 
-_FIRST_PAUSE = 5.0
-_LONGEST_PAUSE = 300.0
+# A sidecar takes its lock before it can crash, so only holding it this long is a good start.
+_STAYED_UP_SECONDS = 10.0
+# With the back-off between starts, the warning comes 35 s after the first.
+_STARTS_BEFORE_WARNING = 3
+_LOG_END_BYTES = 2000
 
 
 def _sync_command(settings: Settings, card: Card) -> str:
@@ -25,7 +30,7 @@ def _sync_command(settings: Settings, card: Card) -> str:
 def explain_stdout(settings: Settings, card: Card) -> None:
     """A sidecar that the run starts has no stdout that anyone reads."""
     by_hand = settings.dir / layout.lock_path("precedence")
-    if settings.sidecar and "stdout" in card.export and not locks.is_locked(by_hand):
+    if settings.sidecar and STDOUT in card.export and not locks.is_locked(by_hand):
         say(
             "the stdout export is printed only by `tpuobs sidecar`, or by: "
             + _sync_command(settings, card)
@@ -33,6 +38,13 @@ def explain_stdout(settings: Settings, card: Card) -> None:
 
 
 class SidecarSupervisor:
+    """Keeps a sidecar running for this run, and says so when it or a destination is failing.
+
+    The monitor thread calls `keep_alive`, and once that has stopped the closing thread calls
+    `wait_for_delivery`. It knows the sidecar only by its lock and its files, so it never waits on
+    it without a deadline.
+    """
+
     def __init__(self, settings: Settings, card: Card, errors: InternalErrors) -> None:
         self._settings = settings
         self._card = card
@@ -40,27 +52,63 @@ class SidecarSupervisor:
         self._folder = settings.dir / card.run
         self._log = self._folder / layout.PRIVATE / "sidecar.log"
         self._next_start = 0.0
-        self._failed_starts = 0
+        self._failed_starts = 0  # in a row, counting the latest until it has stayed up
+        self._up_since: float | None = None
+        self._was_seen_up = False  # since we last started one
+        self._is_reported_down = False
+        self._delivery = DeliveryWatch(self._folder, card, errors)
 
     def keep_alive(self) -> None:
+        self._delivery.look()
         if not self._settings.sidecar:
             return
-        if locks.is_locked(self._folder / layout.lock_path("sidecar")):
-            self._failed_starts, self._next_start = 0, 0.0
-        elif time.monotonic() >= self._next_start:
-            if self._failed_starts >= 3:
-                self._errors.warn("sidecar", f"the sidecar does not stay up. See {self._log}.")
-            pause = min(_FIRST_PAUSE * 2**self._failed_starts, _LONGEST_PAUSE)
-            self._next_start = time.monotonic() + pause
-            self._failed_starts = min(self._failed_starts + 1, 10)
+        now = time.monotonic()
+        if self._is_up():
+            self._up_since, self._was_seen_up = self._up_since or now, True
+            if now - self._up_since >= _STAYED_UP_SECONDS:
+                self._failed_starts, self._next_start = 0, 0.0
+                self._report(is_down=False)
+            return
+        self._up_since = None
+        if now >= self._next_start:
+            if self._failed_starts >= _STARTS_BEFORE_WARNING:
+                self._report(is_down=True)
             self._start()
+
+    def _is_up(self) -> bool:
+        return bool(locks.is_locked(self._folder / layout.lock_path("sidecar")))
+
+    def _report(self, is_down: bool) -> None:
+        if is_down == self._is_reported_down:
+            return
+        self._is_reported_down = is_down
+        message = delivery_warnings.SIDECAR_IS_BACK
+        if is_down:
+            message = delivery_warnings.sidecar_is_down(self._last_words(), str(self._log))
+        self._errors.warn("sidecar", message, key=time.monotonic())
+
+    def _last_words(self) -> str | None:
+        """The last line of its log, unless that is an ordinary record, which begins with a date."""
+        try:
+            with self._log.open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_END_BYTES))
+                line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        except OSError:
+            return None
+        if not line or line[0].isdigit():
+            return None
+        return redact.mask_text(line)
 
     def _start(self) -> None:
         import subprocess
 
+        self._failed_starts += 1
+        self._next_start = time.monotonic() + back_off.SIDECAR_START.pause(self._failed_starts)
+        self._was_seen_up = False
         paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         home = Path(layout.__file__).parents[2]  # the folder that holds this package
-        paths += [] if home.name.endswith("-packages") else [str(home)]
+        if not home.name.endswith("-packages"):
+            paths.append(str(home))
         command = [sys.executable, "-P", "-m", "tpuobs.sidecar"]
         command += [str(self._settings.dir), self._card.run, str(self._settings.linger)]
         log = layout.open_shared(self._log, os.O_WRONLY | os.O_APPEND)
@@ -82,33 +130,39 @@ class SidecarSupervisor:
 
     def wait_for_delivery(self, deadline: float) -> None:
         """The machine may be deleted as soon as the script ends, so delivery gets a moment."""
-        if self._unsent():
-            self.keep_alive()
-        has_sender = self._settings.sidecar or locks.is_locked(
-            self._settings.dir / layout.lock_path("collector")
-        )
-        while (unsent := self._unsent()) and has_sender and time.monotonic() < deadline:
-            if all(state.error for state in unsent.values()):
+        may_start = self._was_seen_up or time.monotonic() >= self._next_start
+        if self._settings.sidecar and may_start and self._unsent() and not self._is_up():
+            with self._errors.contained("start the sidecar"):
+                self._start()
+        by_hand = locks.is_locked(self._settings.dir / layout.lock_path("collector"))
+        has_sender = self._settings.sidecar or bool(by_hand)
+        unsent = self._unsent()
+        while has_sender and time.monotonic() < deadline:
+            if all(state.error for state in unsent):
                 break
             time.sleep(0.05)
+            unsent = self._unsent()
         if unsent:
-            say(self._describe(unsent, bool(has_sender)))
+            say(self._describe(unsent, has_sender))
 
-    def _unsent(self) -> dict[str, progress.Progress]:
-        writer = self._card.writer
-        keys = set(progress.awaited(self._folder, self._card))
-        if "stdout" in self._card.export and not self._settings.sidecar:
-            keys.add("stdout")
-        states = {key: progress.load(self._folder, key, writer) for key in sorted(keys)}
-        return {key: state for key, state in states.items() if not state.done}
+    def _unsent(self) -> list[progress.Progress]:
+        states = progress.awaited(self._folder, self._card)
+        if STDOUT in self._card.export and not self._settings.sidecar:
+            states[STDOUT] = progress.load(self._folder, STDOUT, self._card.writer)
+            states[STDOUT].name = STDOUT
+        return [state for state in states.values() if not state.done]
 
-    def _describe(self, unsent: dict[str, progress.Progress], has_sender: bool) -> str:
+    def _describe(self, unsent: list[progress.Progress], has_sender: bool) -> str:
         errors: dict[str, str | None] = {}
-        for key, state in unsent.items():
-            sink = progress.sink_of(key)
-            name = (self._card.store or "the store") if sink in ("store", "profiles") else sink
-            errors[name] = errors.get(name) or state.error
+        for state in unsent:
+            errors[state.name] = errors.get(state.name) or state.error
         parts = [f"{name} ({why.rstrip('.')})" if why else name for name, why in errors.items()]
+        crash = self._last_words() if self._settings.sidecar and not self._is_up() else None
+        if crash:
+            meanwhile = f"The sidecar ended ({crash.rstrip('.')}). To send it"
+        elif has_sender:
+            meanwhile = "The sidecar keeps trying; to send it yourself"
+        else:
+            meanwhile = "To send it"
         command = _sync_command(self._settings, self._card)
-        meanwhile = "The sidecar keeps trying; to send it yourself" if has_sender else "To send it"
         return f"not everything has reached {', '.join(parts)}. {meanwhile}: {command}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 
 from tpuobs.journal.writer import JournalWriter
@@ -14,9 +15,17 @@ from tpuobs.recording.errors import InternalErrors
 _HELD_BYTES = 16 * limits.MIB
 # Past the cap, events still fit in this much, so that a failure can be explained.
 _EVENT_RESERVE = limits.MIB
+# Measuring takes one part in this many of the time, and more while values are being dropped.
+_REST_FACTOR, _REST_FACTOR_AT_THE_CAP = 2000, 200
+_LONGEST_REST = 300.0
 
 
 class DiskGuard:
+    """Flushes the journal on the writer thread, and counts whatever it has to give up.
+
+    The monitor thread calls only `measure`. What waits for a failing disk is bounded.
+    """
+
     def __init__(self, settings: Settings, journal: JournalWriter, errors: InternalErrors) -> None:
         self.failing: OSError | None = None
         self._settings = settings
@@ -24,13 +33,20 @@ class DiskGuard:
         self._errors = errors
         self._used_by_others = 0
         self._next_measure = 0.0
+        self._measure_at_growth = math.inf
 
     def measure(self) -> None:
         """Too slow for every flush. Other runs add to the folder, and the sidecar frees it."""
         began, own = time.monotonic(), self._journal.growth
-        if began >= self._next_measure:
-            self._used_by_others = layout.bytes_used(self._settings.dir, layout.JOURNAL) - own
-            self._next_measure = began + min(2000 * (time.monotonic() - began), 300.0)
+        if began < self._next_measure and own < self._measure_at_growth:
+            return
+        used = layout.bytes_used(self._settings.dir, layout.JOURNAL)
+        self._used_by_others = used - own
+        room = self._settings.max_journal_size - used
+        # An old measure must not be what stops recording, since room may have been made since.
+        self._measure_at_growth = own + room / 2 if room > 0 else math.inf
+        factor = _REST_FACTOR if room > 0 else _REST_FACTOR_AT_THE_CAP
+        self._next_measure = began + min(factor * (time.monotonic() - began), _LONGEST_REST)
 
     def flush(self) -> None:
         cap = self._settings.max_journal_size
