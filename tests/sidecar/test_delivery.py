@@ -15,9 +15,9 @@ from support.processes import (
     start_script,
 )
 from tpuobs.model.errors import DeliveryError
+from tpuobs.model.sidecar_options import Options
 from tpuobs.sidecar import back_off
 from tpuobs.sidecar.delivery import Delivery
-from tpuobs.sidecar.options import Options
 from tpuobs.sinks import mirror
 
 STORE = "gs://bucket/runs"
@@ -134,14 +134,14 @@ def test_sync_takes_over_from_a_failing_sidecar_and_reports_its_own_error(otlp, 
 
 
 def test_one_runs_error_backs_off_no_other(folder, tmp_path, monkeypatch):
-    def advance(self, shipment, hurry):
-        turns[shipment.card.run] += 1
-        if shipment.card.run == "bad":
+    def advance(self, hurry):
+        turns[self.shipment.card.run] += 1
+        if self.shipment.card.run == "bad":
             raise DeliveryError("Refused.", retryable=False)
         return False
 
     turns = Counter()
-    monkeypatch.setattr(mirror.Mirror, "advance", advance)
+    monkeypatch.setattr(mirror._Copy, "advance", advance)
     monkeypatch.setattr(back_off, "_AFTER_A_LASTING_ERROR", 1e6)
     runs = {run: [write(folder, card(run=run))] for run in ("bad", "good")}
     delivery = Delivery(Options(folder, store=str(tmp_path / "store")))
@@ -184,8 +184,9 @@ def test_a_runs_own_sidecar_leaves_stdout_to_sync(folder):
 def test_destinations_that_start_together_import_their_clients_in_turn(gcs, cloud_logging, otlp):
     source = """
         from concurrent.futures import ThreadPoolExecutor
-        from tpuobs.sidecar.destinations import Destination, make_sink
-        from tpuobs.sidecar.options import Options
+        from tpuobs.model.destinations import Destination
+        from tpuobs.sinks.factory import make_sink
+        from tpuobs.model.sidecar_options import Options
 
         CLIENTS = ("tpuobs.store.gcs", "tpuobs.sinks.cloud_logging", "tpuobs.sinks.otlp")
 

@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 from tpuobs.model import catalogue
 from tpuobs.model.errors import SeriesNotFoundError
 from tpuobs.model.records import Card, Column, as_labels
+from tpuobs.reading import delivery
 from tpuobs.reading.attempts import Attempt
 from tpuobs.reading.journals import Floats, Journal, JournalReader
 from tpuobs.reading.listing import StoredRun, find_run
 from tpuobs.store import open_store
 from tpuobs.store.base import Store
-
-_TIMED_PREFIXES = ("tpu/", "host/", "perf/device_memory", "perf/ray_")
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,6 @@ class Series:
         return len(self.steps)
 
 
-def is_reading(name: str) -> bool:
-    """Readings are taken by the clock, so several can share a step."""
-    return name in catalogue.BY_JOURNAL_NAME and name.startswith(_TIMED_PREFIXES)
-
-
 def is_own(name: str) -> bool:
     return name in catalogue.BY_JOURNAL_NAME
 
@@ -53,7 +47,7 @@ def whole_steps(steps: Floats) -> NDArray[np.int64]:
 def latest_rows(name: str, parts: list[Floats]) -> NDArray[np.intp] | slice:
     """Given the steps of each writer in turn, which of all their rows stand, in order of step."""
     steps = np.concatenate(parts) if len(parts) != 1 else parts[0]
-    if is_reading(name) or np.all(steps[1:] > steps[:-1]):
+    if catalogue.is_reading(name) or np.all(steps[1:] > steps[:-1]):
         return slice(None)
     if name in catalogue.LEDGER:  # time once spent stays spent
         return slice(None)
@@ -166,7 +160,8 @@ class History:
                 "give each its own rank= or id=."
                 for rank in attempt.contested_ranks
             ]
-        return found
+        cards, journals = (card for card, _ in self._writers), self._read.values()
+        return found + delivery.problems(self.store.location, self.folder, cards, journals)
 
     def series(
         self,
