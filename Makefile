@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 OFFLINE := RAY_USAGE_STATS_ENABLED=0 TPU_SKIP_MDS_QUERY=true NO_GCE_CHECK=true \
 	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 
-.PHONY: setup demo test frameworks lint pins bench
+.PHONY: setup demo quick test frameworks lint pins bench
 
 setup: $(INSTALLED)
 
@@ -22,6 +22,9 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 
 demo: $(INSTALLED)
 	@$(OFFLINE) RAY_ADDRESS=local $(BIN)/python examples/train_ray.py $(if $(FAULT),--fault $(FAULT))
+
+quick: $(INSTALLED)
+	$(BIN)/pytest --quick -q -r fE $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)

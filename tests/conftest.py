@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -12,6 +13,24 @@ os.environ.update(RAY_worker_niceness="0")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+_STARTS_A_PROCESS = ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.system")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="skip slow tests, and any that start a process"
+    )
+
+
+def pytest_configure(config):
+    def skip_at_a_process(event, arguments):
+        if event in _STARTS_A_PROCESS and "PYTEST_CURRENT_TEST" in os.environ:
+            pytest.skip("it starts a process")
+
+    if config.getoption("quick"):
+        config.option.markexpr = "not slow"
+        sys.addaudithook(skip_at_a_process)
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,8 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 @dataclass
 class AttemptLedger:
+    """One attempt's time, with its ranks merged."""
+
     aligned: AlignedRanks
     rows: dict[str, Floats]  # by category, on the lineup's rows, before redone work is taken out
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -46,6 +48,8 @@ class AttemptLedger:
 
 @dataclass
 class Ledger:
+    """A run's time by category, over all its attempts."""
+
     attempts: list[AttemptLedger]
 
     @property

@@ -14,6 +14,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 
 class Listener(Protocol):
+    """A run's side of a hook. It is called inside the job's own calls, on the job's threads."""
+
     def hook_failed(self, what: str, error: Exception) -> None:
         """The hook could not be installed, or raised. The job goes on without it."""
 

@@ -9,6 +9,8 @@ _MOST_CAUSES = 1000
 
 
 class RateLimit:
+    """It takes no lock, so threads that share one may let a few more events through."""
+
     def __init__(
         self, each: int = 5, total: int = 60, clock: Callable[[], float] = time.monotonic
     ) -> None:

@@ -34,6 +34,8 @@ def _free_port(wanted: int = 0) -> int:
 
 
 class Viewer:
+    """An XProf server in a child process, which lives until it is stopped."""
+
     def __init__(self, logdir: Path, port: int = 0) -> None:
         require_xprof()
         port, log = _free_port(port), logdir / "xprof.log"

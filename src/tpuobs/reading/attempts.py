@@ -30,6 +30,8 @@ def _begins_before_end(card: Card, other: Card) -> bool:
 
 @dataclass
 class Attempt:
+    """One launch of a run: the cards of the processes that were started together."""
+
     trainers: list[Card]
     number: int = 0
     sidecars: list[Card] = field(default_factory=list)

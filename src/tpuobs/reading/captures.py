@@ -29,6 +29,8 @@ class Outcome:
 
 @dataclass
 class Capture:
+    """One XProf capture, with each rank's part in it."""
+
     name: str
     attempt: int
     time: float

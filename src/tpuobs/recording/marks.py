@@ -12,6 +12,8 @@ from tpuobs.recording.values.flatten import name_of
 
 
 class StepMark:
+    """One use of `run.step`, or of JAX's step annotation."""
+
     __slots__ = ("_captures", "_given", "_loop", "_source", "_step")
 
     def __init__(self, loop: Loop, captures: CaptureSchedule, step: int, source: str) -> None:
@@ -33,6 +35,8 @@ class StepMark:
 
 
 class PhaseMark(ContextDecorator):
+    """It keeps no state and finds the run at each use, so it can decorate a function."""
+
     def __init__(
         self, find_loop: Callable[[], Loop | None], name: str, productive: bool | None = None
     ) -> None:

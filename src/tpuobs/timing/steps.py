@@ -25,6 +25,8 @@ _DEEPEST_PHASES = 64
 
 @dataclass(slots=True)
 class Phase:
+    """A stretch of the host's time that has a name."""
+
     name: str
     start: int
     end: int
@@ -53,6 +55,8 @@ class Busy:
 
 @dataclass(slots=True)
 class Segment:
+    """The device work and phases from the end of one step to the end of the next."""
+
     step: int | None = None  # None for what follows the last known step
     source: str | None = None
     stacked: int = 1  # the steps that one call logs

@@ -18,6 +18,8 @@ _MOST_OPEN = 8
 
 
 class OpenRun:
+    """One reading of a run. A refresh makes another, so that a view sees no change midway."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self.checked = time.monotonic()
@@ -35,6 +37,8 @@ def _state(summary: StoredRun) -> list[object]:
 
 
 class RunCache:
+    """Shared by the server's request threads, which take turns to open or refresh a run."""
+
     def __init__(self, store: Store, fresh_for: float | None = None) -> None:
         self.store = store
         self._fresh_for = fresh_for or (10.0 if store.location.startswith("gs://") else 1.5)

@@ -28,6 +28,8 @@ class ChipEvidence(TypedDict, total=False):
 
 
 class Readings(NamedTuple):
+    """One series of one host, such as a chip's duty cycle."""
+
     journal: Journal
     labels: dict[str, str]
     steps: Floats

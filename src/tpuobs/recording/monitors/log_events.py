@@ -19,6 +19,8 @@ Record = Callable[[str, dict[str, Any], str], None]
 
 
 class LogEvents:
+    """The record factory while a run is open. It is called on whichever thread logs."""
+
     def __init__(self, record: Record, on_dropped: Callable[[], None]) -> None:
         self._record: Record | None = record
         self._on_dropped = on_dropped

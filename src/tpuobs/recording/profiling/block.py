@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class ProfileBlock:
+    """May be entered again while it is open. The inner capture then fails with a warning."""
+
     def __init__(
         self, find_captures: Callable[[], CaptureSchedule | None], wanted: TraceOptions
     ) -> None:

@@ -14,6 +14,8 @@ from tpuobs.recording.profiling.tracer import TraceOptions
 
 @dataclass(eq=False)
 class Window:
+    """The steps from `start` to `stop - 1`, which are to be captured."""
+
     start: int
     stop: int
     wanted: TraceOptions

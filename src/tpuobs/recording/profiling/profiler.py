@@ -34,6 +34,8 @@ _LONG_CAPTURE_SECONDS = 30.0
 
 @dataclass
 class Capture:
+    """One trace on this rank, from its naming to its report."""
+
     name: str
     wanted: TraceOptions
     first_step: int | None

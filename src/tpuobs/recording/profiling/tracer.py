@@ -28,6 +28,8 @@ def _level(value: Any) -> int:
 
 
 class TraceOptions:
+    """The user's arguments for a capture. Raises SettingError for a wrong one."""
+
     def __init__(
         self,
         name: str | None = None,

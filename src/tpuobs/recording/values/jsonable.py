@@ -86,6 +86,8 @@ def _simplified(value: Any) -> Any:
 
 
 class _Converter:
+    """One conversion, which spends its budget of bytes as it goes."""
+
     def __init__(self, budget: int) -> None:
         self._left = budget - 2048  # room for the marks that say what was cut
         self._longest_text = budget // 4
