@@ -25,6 +25,7 @@ class Sample(NamedTuple):
 METRICS: dict[str, Metric] = {}
 BY_JOURNAL_NAME: dict[str, Metric] = {}
 
+_READING_PREFIXES = ("tpu/", "host/", "perf/device_memory", "perf/ray_")
 _UNITS = (
     ("_bytes_per_second", "By/s"),
     ("_per_second", "1/s"),
@@ -51,6 +52,11 @@ def define(
     if journal:
         BY_JOURNAL_NAME[journal] = metric
     return metric
+
+
+def is_reading(name: str) -> bool:
+    """Whether a journal's series is taken by the clock, so that several values can share a step."""
+    return name in BY_JOURNAL_NAME and name.startswith(_READING_PREFIXES)
 
 
 def _run(name: str, help: str, journal: str | None = None, labels: str = "") -> Metric:
@@ -184,5 +190,6 @@ COLLECTOR_DURATION = define("collector_duration_seconds", "collector", "How long
 SINK_LAG = define("sink_lag_seconds", "sink", "How long data has waited to be sent; 0 if none waits.")
 SINK_ERRORS = define("sink_errors_total", "sink", "Attempts to send that failed.")
 SINK_REJECTED = define("sink_rejected_total", "sink", "Records that the destination refused for good.")
+SINK_SKIPPED = define("sink_skipped_segments_total", "sink", "Journal segments that the destination lacks, and that have been freed.")
 DROPPED = define("dropped_total", "reason", "Values, events and series that were left out.")
 # fmt: on

@@ -36,10 +36,10 @@ def main() -> None:
     # Every process of a run on this host starts one. The first stays.
     if not ((folder / run).exists() and lock.acquire()):
         return
-    from tpuobs.sidecar.options import Options
+    from tpuobs.model.sidecar_options import Options
     from tpuobs.sidecar.service import Sidecar
 
-    logging.basicConfig(format="%(asctime)s %(message)s", handlers=[_CappedLog()])
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[_CappedLog()])
     logging.getLogger("tpuobs").setLevel(logging.INFO)
     threading.Thread(target=_stop_when_removed, args=(lock,), name="lock", daemon=True).start()
     Sidecar(Options(folder, run=run, linger=linger, exit_when_done=True).with_tuning()).run()

@@ -11,13 +11,15 @@ from typing import Any
 from tpuobs.diagnosis.doctor import Diagnosis, diagnose
 from tpuobs.reading.captures import captures
 from tpuobs.reading.history import History
-from tpuobs.reading.listing import RunSummary, find_run
+from tpuobs.reading.listing import StoredRun, find_run
 from tpuobs.store.base import Store
 
 _MOST_OPEN = 8
 
 
 class OpenRun:
+    """One reading of a run. A refresh makes another, so that a view sees no change midway."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self.checked = time.monotonic()
@@ -28,13 +30,15 @@ class OpenRun:
         return diagnose(self.history)
 
 
-def _state(summary: RunSummary) -> list[object]:
+def _state(summary: StoredRun) -> list[object]:
     return [
         (c.writer, c.seen, c.closed) for a in summary._attempts for c in a.trainers + a.sidecars
     ]
 
 
 class RunCache:
+    """Shared by the server's request threads, which take turns to open or refresh a run."""
+
     def __init__(self, store: Store, fresh_for: float | None = None) -> None:
         self.store = store
         self._fresh_for = fresh_for or (10.0 if store.location.startswith("gs://") else 1.5)

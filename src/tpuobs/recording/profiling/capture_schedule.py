@@ -14,6 +14,8 @@ from tpuobs.recording.profiling.tracer import TraceOptions
 
 @dataclass(eq=False)
 class Window:
+    """The steps from `start` to `stop - 1`, which are to be captured."""
+
     start: int
     stop: int
     wanted: TraceOptions
@@ -36,7 +38,7 @@ class CaptureSchedule:
         self._waiting: list[Window] = []
         self._open: tuple[Capture, int] | None = None  # and the step that it stops before
         self._previous: int | None = None
-        self._changing = threading.Lock()
+        self._changing = threading.RLock()  # a signal handler may call in while it is held
 
     def add(self, window: Window) -> None:
         with self._changing:
