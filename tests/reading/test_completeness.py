@@ -82,7 +82,7 @@ def test_harm_to_any_one_file_is_reported(store, change):
 
 
 def test_a_rank_or_an_attempt_that_left_no_file_is_reported(store):
-    first, second = tpuobs.runs(store)[0]._attempts
+    first, second = open_history("run", store).attempts
     for path in store.rglob(f"{second.trainers[0].writer}*"):
         path.unlink()
     assert any("no record of 1 of its 2 ranks" in problem for problem in problems(store))
@@ -95,12 +95,12 @@ def test_a_resumed_run_names_the_attempt_before(folder):
     for _ in range(2):
         with tpuobs.run(id="run") as run:
             run.log({"loss": 1.0}, 0)
-    first, second = (attempt.trainers[0] for attempt in tpuobs.runs()[0]._attempts)
+    first, second = (attempt.trainers[0] for attempt in open_history("run").attempts)
     assert (first.follows, second.follows) == (None, first.writer)
 
 
 def test_every_reader_passes_the_report_on(store):
-    last = tpuobs.runs(store)[0]._attempts[-1].trainers[0]
+    last = open_history("run", store).attempts[-1].trainers[0]
     (store / "run" / layout.sealed_path(last.writer, 3)).unlink()
     said = "Rank 0 of attempt 2 lacks 1 segment. Copy the run again"
     assert said in command_json("show", "run", "--store", store)["problems"][0]

@@ -15,6 +15,7 @@ from tpuobs.journal.segment import Segment
 from tpuobs.journal.writer import JournalWriter
 from tpuobs.model import layout
 from tpuobs.model.records import Column
+from tpuobs.reading.history import open_history
 
 LOSS = (Column("loss"),)
 # A call with this many values takes 8 kB, so that 200 calls fill a segment.
@@ -80,7 +81,7 @@ def test_what_a_store_already_holds_is_not_lost_and_the_rest_follows_it(folder, 
     with tpuobs.run(id="run", store=store, sidecar=True, close_timeout=60) as run:
         log_steps(run, range(200))
         log_steps(run, range(200, 210))
-        trainer = tpuobs.runs()[0]._attempts[0].trainers[0]
+        trainer = open_history("run").attempts[0].trainers[0]
         (key,) = [k for k in progress.awaited(folder / "run", trainer) if k.startswith("store")]
         eventually(lambda: progress.load(folder / "run", key, trainer.writer).cursor.segment == 1)
         assert run.flush(60)
@@ -88,7 +89,7 @@ def test_what_a_store_already_holds_is_not_lost_and_the_rest_follows_it(folder, 
         log_steps(run, range(210, 220))
     eventually(lambda: tpuobs.runs(store)[0].status == "finished")
     assert tpuobs.load("run", store).series("m0").steps.tolist() == [*range(220)]
-    assert tpuobs.runs(store)[0]._attempts[0].trainers[0].dropped == {}
+    assert open_history("run", store).attempts[0].trainers[0].dropped == {}
 
 
 def sidecars_of(folder):
