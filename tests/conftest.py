@@ -17,6 +17,11 @@ hypothesis.settings.load_profile("seeded")
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.system")
 
 
+def pytest_ignore_collect(collection_path, config):
+    is_all_processes = collection_path.name in ("deploy", "integrations", "ray", "sidecar", "ui")
+    return True if config.getoption("quick") and is_all_processes else None
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="skip slow tests, and any that start a process"

@@ -57,6 +57,7 @@ class Oracle:
         return calculator.get_job_goodput(include_badput_breakdown=True)[0] / 100
 
 
+@pytest.mark.slow
 def test_the_clean_case_agrees_with_googles_library(folder, tmp_path):
     oracle = Oracle()
     oracle.first_steps = [0]
@@ -131,6 +132,7 @@ def test_a_step_loses_what_its_worst_rank_loses(folder):
 
 @pytest.mark.parametrize("every", [1, 5])
 @pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.slow
 def test_a_real_loops_categories_add_up_to_its_wall_time(device, every, waits):
     def loader():
         for step in range(16):

@@ -30,6 +30,7 @@ def floats_with_a_slow_loader(step_function, state, **settings):
 
 
 @pytest.mark.parametrize("kind", ["jit", "compiled", "callback", "donated", "after debug_nans"])
+@pytest.mark.slow
 def test_programs_show_the_wait_for_an_unmarked_loader(device, kind):
     def train_step(state):
         state, loss = device.step(state, 0.05)
@@ -51,6 +52,7 @@ def test_programs_show_the_wait_for_an_unmarked_loader(device, kind):
     assert floats_with_a_slow_loader(call, state) == ("programs", True)
 
 
+@pytest.mark.slow
 def test_with_no_hook_the_run_says_so_and_takes_no_silence_for_idleness(
     device, monkeypatch, capsys
 ):
@@ -108,6 +110,7 @@ def test_neither_a_large_output_nor_its_function_is_kept_alive(device):
         assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.slow
 def test_a_donated_counter_is_passed_over_for_an_output_that_lasts(device):
     def train_step(state, counter):
         state, loss = device.step(state, 0.03)

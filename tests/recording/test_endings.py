@@ -292,6 +292,7 @@ def test_a_cap_of_0_is_refused(name, monkeypatch):
         tpuobs.run("capped")
 
 
+@pytest.mark.slow
 def test_a_disk_that_does_not_answer_holds_up_neither_opening_nor_the_record(
     folder, tmp_path, monkeypatch, capsys
 ):
@@ -315,6 +316,7 @@ def test_a_disk_that_does_not_answer_holds_up_neither_opening_nor_the_record(
     assert (len(tpuobs.load(run.id, fallback).series("loss")), tpuobs.runs()) == (1, [])
 
 
+@pytest.mark.slow
 def test_an_integration_that_never_answers_does_not_hold_up_closing(monkeypatch):
     answered = threading.Event()
     monkeypatch.setattr(

@@ -41,6 +41,7 @@ def test_log_returns_while_the_array_is_pending_and_the_value_lands_on_its_step(
     assert steps(run, "rate") == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_rates_follow_from_the_step_time_and_an_asynchronous_eval_is_not_in_it(device):
     state, amounts = device.warmed_up(), {"tokens_per_step": 1000, "flops_per_step": 1e12}
     with tpuobs.run("rates", peak_flops=4e13, examples_per_step=8, **amounts) as run:
@@ -238,6 +239,7 @@ def test_many_threads_lose_and_repeat_nothing():
     assert [frame[frame.name == f"t{n}"].value.tolist() for n in range(4)] == [[*range(5000)]] * 4
 
 
+@pytest.mark.slow
 def test_a_loop_that_does_nothing_but_log_loses_nothing():
     with tpuobs.run("tight", close_timeout=120) as run:
         for step in range(400_000):

@@ -22,6 +22,7 @@ def seconds(run):
     return tpuobs.load(run.id).diagnose().seconds
 
 
+@pytest.mark.slow
 def test_a_clean_exit_keeps_every_value_while_steps_keep_ending(device):
     state = device.warmed_up()
     with tpuobs.run(close_timeout=3) as run:
@@ -119,6 +120,7 @@ def test_a_return_to_the_first_step_after_a_restore_is_a_rollback():
     assert seconds(run)["redone"] >= 0.08
 
 
+@pytest.mark.slow
 def test_an_eval_neither_starts_nor_rewinds_the_clock_and_the_loss_is_named():
     with tpuobs.run() as run:
         run.log({"eval/loss": 9.0}, 0)
@@ -230,6 +232,7 @@ def test_an_event_between_rare_logs_has_the_step_at_which_it_happened(device):
     assert [e["step"] for e in tpuobs.load(run.id).events if e["name"] == "here"] == [24]
 
 
+@pytest.mark.slow
 def test_the_watchdog_learns_from_a_long_gap_that_ends(monkeypatch):
     monkeypatch.setattr("tpuobs.recording.monitors.watchdog._LEAST_PATIENCE", 1.0)
 

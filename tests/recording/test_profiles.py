@@ -159,6 +159,7 @@ def test_a_trace_that_cannot_be_written_does_not_jam_the_next(folder, monkeypatc
     assert [found[:2] for found in outcomes()] == [("full", "failed"), ("next", "done")]
 
 
+@pytest.mark.slow
 def test_a_stop_that_never_returns_is_left_behind_with_its_stack(monkeypatch):
     released = threading.Event()
 

@@ -49,6 +49,7 @@ def test_values_keep_their_own_times_and_events_are_logs(otlp, protocol):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.slow
 def test_a_backlog_goes_in_messages_that_a_receiver_takes(otlp, protocol):
     record(100_000)
     command("sync", env=otlp.variables(protocol))

@@ -31,6 +31,7 @@ def test_objects_grow_with_the_data_and_not_with_time(gcs):
     assert [name.rpartition(".")[2] for name in gcs.names()] == ["seg", "card"]
 
 
+@pytest.mark.slow
 def test_a_run_whose_machine_is_gone_reads_to_its_last_upload_and_then_shows_as_lost(gcs, folder):
     with tpuobs.run(id="gone", store=STORE, close_timeout=0.5) as run:
         for step in range(100_000):

@@ -140,6 +140,7 @@ def shares(seconds):
 
 @settings(max_examples=300)
 @given(shapes)
+@pytest.mark.slow
 def test_the_ledger_is_within_a_point_of_the_truth(shape):
     job, redone = simulate(shape)
     with tempfile.TemporaryDirectory() as folder:

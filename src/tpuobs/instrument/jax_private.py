@@ -73,7 +73,7 @@ def unregister_listeners(on_event: Callable[..., None], on_duration: Callable[..
         listeners[:] = [listener for listener in listeners if listener is not ours]
 
 
-def slow_call_class() -> Any:
+def python_call_class() -> Any:
     """Its `__call__` runs a program's first call, and every call of one that has a callback."""
     return sys.modules["jax._src.interpreters.pxla"].ExecuteReplicated
 

@@ -22,7 +22,7 @@ _SMALL_ELEMENTS = 16_384
 _CANDIDATES = 8
 # A program that has finished within each of its last calls is looked at only this often.
 _INSTANT_CALLS, _INSTANT_INTERVAL = 3, stamps.MILLISECOND
-_MOST_SLOW_PROGRAMS = 10_000
+_MOST_PYTHON_PROGRAMS = 10_000
 # JAX's own operations are too small to matter, except those that run the user's code.
 _WRAPPING_MODULES = ("jax._src.pmap", "jax._src.pjit", "jax._src.shard_map")
 _WRAPPING_OPERATIONS = ("scan", "while")
@@ -65,21 +65,21 @@ class _Program:
         self._watched: Callable[[], Any] = lambda: None
 
     def report(self, source: str, outputs: Any, at: int, call_length: int | None = None) -> None:
-        """`at` is the start of a call whose length is known, and else its end."""
+        """A call through Python is timed from its start. A warm call is seen only at its end."""
         output = self._output(outputs)
         if output is None:
             return
         calls, self.unreported_calls, self.reported_at = self.unreported_calls + 1, 0, at
         self._watched = weakref.ref(output)
+        work = stamps.Work(
+            at, source, self.name, pending_after=call_length, ready_after=None, calls=calls
+        )
+        pending = None
         if output.is_ready():
             self.instant_calls += 1
-            work, pending = (
-                stamps.Work(at, source, self.name, call_length, call_length or 0, calls),
-                None,
-            )
+            work = work._replace(ready_after=call_length or 0)
         else:
             self.instant_calls = 0
-            work = stamps.Work(at, source, self.name, call_length or 0, None, calls)
             pending = output if self._is_small else self._watched
         for listener in HOOK.listeners:
             listener.dispatched(work, pending)
@@ -110,7 +110,7 @@ def _is_small(shape: tuple[int, ...]) -> bool:
 
 # By the id of the function, which must not be kept alive. None for those that do not matter.
 _programs: dict[int, _Program | None] = {}
-_slow_programs: dict[str, tuple[_Program, set[int]]] = {}  # with the executables seen
+_python_programs: dict[str, tuple[_Program, set[int]]] = {}  # with the executables seen
 _named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
@@ -150,12 +150,12 @@ def _after_call(function: Any, args: Any, kwargs: Any, outputs: Any) -> None:
         HOOK.failed(error)
 
 
-def _after_slow_call(executable: Any, outputs: Any, began: int) -> None:
+def _after_python_call(executable: Any, outputs: Any, began: int) -> None:
     _arm()  # tracing may have emptied this thread's hook before ours was installed
     name = re.sub(r"^(?:jit|pmap)[(_](.*?)\)?$", r"\1", executable.name)
-    if len(_slow_programs) >= _MOST_SLOW_PROGRAMS:
-        _slow_programs.clear()
-    program, seen = _slow_programs.setdefault(name, (_Program(name), set()))
+    if len(_python_programs) >= _MOST_PYTHON_PROGRAMS:
+        _python_programs.clear()
+    program, seen = _python_programs.setdefault(name, (_Program(name), set()))
     source = stamps.PROGRAM if id(executable) in seen else stamps.FIRST_CALL
     seen.add(id(executable))
     program.report(source, outputs, began, stamps.now() - began)
@@ -180,22 +180,22 @@ def _rearming(reset: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def _install(jax: Any) -> None:
-    slow_class = jax_private.slow_call_class()
-    slow_call = slow_class.__call__
+    python_class = jax_private.python_call_class()
+    python_call = python_class.__call__
 
-    @functools.wraps(slow_call)
+    @functools.wraps(python_call)
     def call(executable: Any, *args: Any, **kwargs: Any) -> Any:
         began = stamps.now()
-        outputs = slow_call(executable, *args, **kwargs)
+        outputs = python_call(executable, *args, **kwargs)
         try:
-            _after_slow_call(executable, outputs, began)
+            _after_python_call(executable, outputs, began)
         except Exception as error:
             HOOK.failed(error)
         return outputs
 
     _arm()
     HOOK.on_removal(lambda: jax_private.swap_post_hook(_after_call, None))
-    HOOK.patch(slow_class, "__call__", call)
+    HOOK.patch(python_class, "__call__", call)
     for owner, name in jax_private.post_hook_resetters():
         HOOK.patch(owner, name, _rearming(getattr(owner, name)))
 

@@ -14,13 +14,17 @@ from tpuobs.model import layout
 
 # By device and inode, since a file can have several paths.
 _held: set[object] = set()
-_guard = threading.RLock()
+_guards: dict[str, threading.RLock] = {}
+
+
+def _guard(path: Path) -> threading.RLock:
+    """One for each file name, so that a stalled disk holds up no other lock."""
+    return _guards.setdefault(path.name, threading.RLock())
 
 
 def _forget_in_child() -> None:
-    global _guard
     _held.clear()
-    _guard = threading.RLock()
+    _guards.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
@@ -57,7 +61,7 @@ class Lock:
 
     def acquire(self) -> bool:
         """Takes the lock if it is free, and again if its file was removed. Never waits."""
-        with _guard:
+        with _guard(self._path):
             if self.was_removed:
                 self.release()
             if self.held or _identity(self._path) in _held:
@@ -76,7 +80,7 @@ class Lock:
             return True
 
     def release(self) -> None:
-        with _guard:
+        with _guard(self._path):
             if self._descriptor is not None:
                 _held.discard(self._identity)
                 os.close(self._descriptor)
@@ -85,7 +89,7 @@ class Lock:
 
 def is_locked(path: Path) -> bool | None:
     """Whether a live process holds the lock; None if there is no such lock to look at."""
-    with _guard:
+    with _guard(path):
         if _identity(path) in _held:
             return True
         try:

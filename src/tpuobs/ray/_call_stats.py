@@ -36,6 +36,8 @@ def _key_prefix() -> str | None:
 
 
 class CallStats:
+    """This process's totals. Calls add to them on any thread, and a thread of its own publishes."""
+
     def __init__(self) -> None:
         self.totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * 6)
         self.first_start: float | None = None
@@ -109,6 +111,8 @@ class CallStats:
 
 
 class _Gatherer:
+    """Adds up the processes' published totals for each open run, on that run's `jax` thread."""
+
     def __init__(self) -> None:
         self._seen: dict[bytes, dict[str, Any]] = {}
         self._by_run: weakref.WeakKeyDictionary[Emitter, dict[Column, float]]

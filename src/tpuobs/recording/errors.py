@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterator
 
+from tpuobs.model import redact
 from tpuobs.model.errors import TpuobsError
 from tpuobs.model.formatting import printable
 
@@ -17,7 +18,7 @@ def say(message: str) -> None:
     """Straight to stderr: the user's logging may be unconfigured, or may feed this run."""
     # stderr may be closed, or a signal handler may have interrupted a write to it.
     with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):
-        sys.stderr.write(f"tpuobs: {printable(message)}\n")
+        sys.stderr.write(f"tpuobs: {printable(redact.mask_text(message))}\n")
         sys.stderr.flush()
 
 

@@ -25,13 +25,14 @@ from tpuobs.recording.write_queue import (
     LogCall,
     WriteQueue,
 )
+from tpuobs.timing.steps import BUILT_IN_PHASES
 
 _DEEPEST_PHASES = 64
 # The ledger's own categories: a phase by one of these names would be mistaken for it.
 _RESERVED = frozenset(
     ("productive", "other", "other programs", "startup", "down", "stalled", "redone")
 )
-# These may have loaders and step marks of their own, which are not the training loop's.
+# These may have loaders of their own, which are not the training loop's.
 _OWN_LOOPS = ("eval", "checkpoint", "restore")
 
 
@@ -53,13 +54,13 @@ class Loop:
             settings, lambda name: queue.put_anyway(CardChange({"loss": name}))
         )
         self._queue, self._poller, self._errors = queue, poller, errors
-        self._activity = 0
+        self._activity = 0  # counts whatever the loop does, for the watchdog
         self._last_program: InFlight | None = None
         self._phases: dict[int, list[str]] = {}  # the open ones, by thread
         self._phase_names: set[str] = set()
         self._dispatching_threads: set[int] = set()
         # Programs since the last loss and between the last two, to place an event between logs.
-        self._calls = self._calls_a_stride = 0
+        self._calls = self._calls_per_stride = 0
 
     @property
     def phase(self) -> str | None:
@@ -72,10 +73,10 @@ class Loop:
     def step(self) -> int | None:
         """The latest step that was dispatched, even if its loss has yet to be logged."""
         numbering = self.numbering
-        if numbering.step is None or numbering.is_marked or not self._calls_a_stride:
+        if numbering.step is None or numbering.is_marked or not self._calls_per_stride:
             return numbering.step
         stride = numbering.stride
-        return numbering.step + min(stride, self._calls * stride // self._calls_a_stride)
+        return numbering.step + min(stride, self._calls * stride // self._calls_per_stride)
 
     def snapshot(self, written: Written) -> LoopSnapshot:
         work = self._poller.oldest
@@ -157,7 +158,8 @@ class Loop:
         self._activity += 1
         if work.source == stamps.PROGRAM:
             self._dispatching_threads.add(thread)
-            self._calls += work.calls * (self.phase != "eval")
+            if self.phase != "eval":
+                self._calls += work.calls
         if pending is None:
             self._queue.put(work)
             return
@@ -193,22 +195,24 @@ class Loop:
         call = LogCall(cost, at, tuple(found.keys), found.numbers, step, source, labels)
         call.array_keys, call.arrays, call.steps = found.array_keys, arrays, steps
         call.renumber = renumber
-        program = self._last_program
-        if program and program.watches_one_of(arrays):  # they end with it
-            call.in_flight, call.waited = program, self.losses.training in call.keys
-            self._queue.put(call, cost)
-            return call
-        if not are_ready(arrays):
-            label = "eval" if role is Role.EVAL else source or ""
-            call.in_flight = InFlight(stamps.ARRAYS, label, at, arrays)
-            call.waited = self.losses.training in call.keys
-            if get_ident() == self.thread:
-                self._queue.put(call.in_flight)
-        if self._queue.put(call, cost) and call.in_flight:
-            self._watch(call.in_flight)
-        elif call.in_flight:
-            call.in_flight.give_up()
+        self._put_with_arrays(call, "eval" if role is Role.EVAL else source or "")
         return call
+
+    def _put_with_arrays(self, call: LogCall, label: str) -> None:
+        program, own_watch = self._last_program, None
+        if program and program.watches_one_of(call.arrays):  # they end with it
+            call.in_flight = program
+        elif not are_ready(call.arrays):
+            call.in_flight = own_watch = InFlight(stamps.ARRAYS, label, call.at, call.arrays)
+            if get_ident() == self.thread:  # then they are evidence for the timing too
+                self._queue.put(own_watch)
+        if call.in_flight:  # the host has still waited if the loss itself is a plain number
+            call.waited = self.losses.training in call.keys
+        is_queued = self._queue.put(call, call.cost)
+        if own_watch and is_queued:
+            self._watch(own_watch)
+        elif own_watch:
+            own_watch.give_up()
 
     def _role(self, keys: tuple[Any, ...]) -> Role:
         role = self.losses.role(keys)
@@ -221,7 +225,7 @@ class Loop:
         thread = get_ident()
         if source and not self.numbering.is_marked:
             if self._calls:
-                self._calls_a_stride, self._calls = self._calls, 0
+                self._calls_per_stride, self._calls = self._calls, 0
             # A thread that only logs, beside one that dispatches, is not the training thread.
             if thread in self._dispatching_threads or not self._dispatching_threads:
                 self.thread = thread
@@ -241,7 +245,7 @@ class Loop:
         return any(phase in _OWN_LOOPS for phase in self._phases.get(self.thread, ()))
 
     def _category(self, name: str) -> str:
-        if name not in self._phase_names:
+        if name not in self._phase_names and name not in BUILT_IN_PHASES:
             if len(self._phase_names) >= limits.PHASES_PER_RUN:
                 return "further phases"
             self._phase_names.add(name)

@@ -1,23 +1,21 @@
-"""Gives each microsecond between two step completions to one category."""
+"""Makes an interval of each segment: counts its steps, finds its end, and divides its time.
+
+This is one process's ledger. diagnosis/ledger.py merges those of a run's ranks and attempts.
+"""
 
 from __future__ import annotations
 
-import bisect
-import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from tpuobs.model import stamps
-from tpuobs.model.series_names import is_eval
-from tpuobs.timing.steps import BUILT_IN_PHASES, Busy, Phase, Segment
+from tpuobs.timing import claims
+from tpuobs.timing.claims import OTHER_PROGRAMS, PRODUCTIVE, Claim, Evidence
+from tpuobs.timing.habits import Habit, count_calls, next_habit, phase_key
+from tpuobs.timing.steps import Busy, Segment, Untimed
 
-PRODUCTIVE = "productive"
-OTHER_PROGRAMS = "other programs"
-
-_UNMARKED_MEMORY = 8  # segments
-
-Stretch = tuple[int, int]
+_NOT_A_STEPS_PROGRAM = ""  # a name that is never routine
 
 
 @dataclass(slots=True)
@@ -31,81 +29,13 @@ class Interval:
     spent: dict[str, int]  # by category
     stepping: int  # all of that but interruptions, such as an eval
     data_wait: int | None
-    evidence: str | None  # programs, arrays or host
-    untimed: str | None  # why its steps have no step time
+    evidence: Evidence | None
+    untimed: Untimed | None
     measures: list[stamps.Amount | stamps.Setting]
 
 
-@dataclass
-class _Habit:
-    """What the loop did in one segment, by which the next one is judged."""
-
-    source: str | None = None
-    steps: int = 0
-    counts: Counter[str] = field(default_factory=Counter)  # calls of programs, and phases
-    ages: dict[str, int] = field(default_factory=dict)  # segments since each of those last came
-    routine: set[str] = field(default_factory=set)  # those that come at every step
-    main_program: str | None = None
-
-
-def _counts(segment: Segment) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for busy in segment.busy:
-        if busy.work.source != stamps.ARRAYS and (not busy.phase or busy.phase.is_training):
-            counts[busy.work.program] += busy.work.calls
-    for phase in segment.phases:
-        if phase.name not in BUILT_IN_PHASES:
-            counts[f"phase {phase.name}"] += 1
-    return counts
-
-
-def _habit(segment: Segment, counts: Counter[str], steps: int, before: _Habit) -> _Habit:
-    """What is routine has come lately too, and is spread over the turns of the loop."""
-    # With no marks, an update or a generator's step may come only every few steps.
-    memory = 1 if segment.blocks else _UNMARKED_MEMORY
-    ages = {name: age + 1 for name, age in before.ages.items() if age + 1 < memory}
-    ages |= dict.fromkeys(counts, 0)
-    recurring = [name for name in counts if name in before.ages or name in before.routine]
-    if not segment.blocks:  # an eval is routine only if it comes at every single step
-        is_dense = steps == 1
-        recurring = [n for n in recurring if not is_eval(n) or (is_dense and n in before.counts)]
-    most_calls = max((counts[name] for name in recurring), default=0)
-    turns = segment.blocks or min(steps // segment.stacked, most_calls)
-    main = max(recurring[::-1], key=lambda n: (counts[n] == turns, counts[n]), default=None)
-    routine = set(recurring)
-    if turns > 1:  # the calls of an eval come all together
-        stretches = Counter(name for name, _ in itertools.groupby(_names(segment)))
-        routine = {name for name in recurring if name == main or stretches[name] > 1}
-    if stamps.PROGRAM_COUNT in (segment.source, before.source):
-        # Where steps are only counted, a step may be several segments.
-        routine = before.routine | {name for name in counts if not is_eval(name)}
-    return _Habit(segment.source, steps, counts, ages, routine, main)
-
-
-def _names(segment: Segment) -> list[str]:
-    """Its programs and phases, in order of dispatch."""
-    timed = [(busy.work.at, busy.work.program) for busy in segment.busy]
-    timed += [
-        (phase.start, f"phase {phase.name}") for phase in segment.phases if phase.name != "data"
-    ]
-    return [name for _, name in sorted(timed)]
-
-
-def _category(busy: Busy, routine: set[str], is_marked: bool) -> str:
-    program, is_routine = busy.work.program, busy.work.program in routine
-    if busy.phase and not busy.phase.is_training:
-        return busy.phase.name
-    in_step = busy.in_step or busy.phase is not None or not is_marked
-    if is_eval(program) and not (is_routine and in_step):
-        return "eval"
-    if busy.in_step or busy.phase or is_routine:
-        return PRODUCTIVE
-    is_all_there_is = busy.work.source == stamps.ARRAYS or (busy.measured and not routine)
-    return PRODUCTIVE if in_step and is_all_there_is else OTHER_PROGRAMS
-
-
 class Ledger:
-    """Turns segments into intervals, which follow each other with no gap.
+    """Emits intervals that follow each other with no gap. It takes over the segments it is given.
 
     The first step waits for the second: only then can its programs be told from start-up's.
     """
@@ -114,146 +44,157 @@ class Ledger:
         self._start = start
         self._emit = emit
         self._first: Segment | None = None
-        self._last: Interval | None = None  # the last with a step of its own
-        self._was_cut = False  # steps may have run since then, unnumbered
-        self._habit = _Habit()
-        self._left_over: list[tuple[str, Stretch]] = []  # what lay beyond the last interval
+        self._last: Interval | None = None  # the last with a step number of its own
+        self._unnumbered_steps: int | None = None  # since then, if a segment has come with none
+        self._habit = Habit()
+        self._left_over: list[Claim] = []  # what lay beyond the last interval
 
     def take(self, segment: Segment) -> None:
         first, self._first = self._first, None
-        if first and segment.source != first.source:  # it was a log from before the loop
+        if first and segment.source != first.source:  # it was only a log from before the loop
             for busy in first.busy:
                 busy.in_step = False
             segment.busy[:0], segment.phases[:0] = first.busy, first.phases
             segment.measures[:0] = first.measures
         elif first:
             self._take_first(first, segment)
-        if self._last is None and segment.step is not None:
+        if segment.step is None:
+            self._take_unnumbered(segment)
+        elif self._last is None or self._last.step is None:
             self._first = segment
         else:
-            self._take_later(segment)
+            self._take_step(segment, segment.step - self._last.step, self._last.source)
 
     def _take_first(self, first: Segment, second: Segment) -> None:
-        counts = _counts(first)
-        ages = dict.fromkeys(counts, 0)
-        first.busy = [
-            busy
-            for busy in first.busy
-            # Arrays that start-up logged, such as a count of parameters, were no step.
-            if busy.work.source != stamps.ARRAYS
-            or busy.in_step
-            or busy.phase
-            or busy.work.program in (first.source, "eval")
-        ]
-        if second.step is None or first.step is None:
-            self._habit = _Habit(first.source, first.least_steps, counts)
-        else:
+        counts = count_calls(first)
+        own = Habit(first.source, first.least_steps, counts, dict.fromkeys(counts, 0))
+        first.busy = [busy for busy in first.busy if not _is_a_start_up_log(busy, first)]
+        self._habit = own
+        if second.step is not None and first.step is not None:
             stride = max(1, second.step - first.step)
-            self._habit = _habit(second, _counts(second), stride, _Habit(counts=counts, ages=ages))
-            # A program may also have run before the loop, for an eval or to warm it up.
-            allowed = self._habit.counts.copy()
-            for position in range(len(first.busy) - 1, -1, -1):
-                busy = first.busy[position]
-                allowed[busy.work.program] -= busy.work.calls
-                if allowed[busy.work.program] < 0 and busy.work.program in self._habit.routine:
-                    busy.work = busy.work._replace(program="")
-            counts &= self._habit.counts
+            self._habit = next_habit(own, second, count_calls(second), stride)
+            _set_aside_early_calls(first, self._habit)
+            counts = counts & self._habit.counts
+        # Steps count from 0 or 1, so step n has at most n before it.
         steps = min(self._steps_by_calls(first, counts), abs(first.step or 0) + 1)
         self._account(first, steps, "first step")
-        self._habit = replace(self._habit, steps=steps, counts=counts, ages=ages)
+        self._habit = replace(self._habit, steps=steps, counts=counts, ages=own.ages)
 
-    def _take_later(self, segment: Segment) -> None:
-        counts, last = _counts(segment), self._last
-        untimed = segment.untimed
-        if segment.step is None or last is None or last.step is None:
-            self._account(segment, 0 if segment.blocks else self._steps_by_calls(segment, counts))
-            return
-        if segment.source != last.source:
-            untimed = "steps renumbered"
-        elif segment.step <= last.step:
-            untimed = "rollback"
-        elif self._was_cut:
-            untimed = "restore"
-        if untimed in (None, "not seen to finish"):
-            steps = segment.step - last.step
-        else:
-            steps = self._steps_by_calls(segment, counts)
-        if untimed == "new epoch":  # the calls show whether steps followed the last loss
-            if self._habit.main_program and steps == segment.step - last.step:
-                untimed = None
-            steps = segment.step - last.step
-        self._habit = _habit(segment, counts, steps, self._habit)
+    def _take_step(self, segment: Segment, rise: int, last_source: str | None) -> None:
+        """`rise` is how far the step number has moved since the last interval."""
+        counts, untimed, steps = count_calls(segment), segment.untimed, rise
+        by_calls = self._steps_by_calls(segment, counts)
+        if segment.source != last_source:
+            untimed, steps = "steps renumbered", by_calls
+        elif rise <= 0:
+            untimed, steps = "rollback", by_calls
+        elif self._unnumbered_steps is not None:
+            untimed, steps = "restore", by_calls
+        elif untimed == "new epoch" and self._habit.main_program and by_calls == rise:
+            untimed = None  # the calls show that no step followed the epoch's last loss
+        self._habit = next_habit(self._habit, segment, counts, steps)
         self._account(segment, steps, untimed)
 
-    def _steps_by_calls(self, segment: Segment, counts: Counter[str]) -> int:
-        """How many steps a segment has where step numbers do not say."""
-        least = 0 if segment.step is None else max(segment.least_steps, segment.blocks)
-        if segment.step is None and segment.source in (stamps.ANNOTATION, stamps.RUN_STEP):
-            return 0
-        if not (main := self._habit.main_program):
-            return least
-        return max(least, counts[main] * self._habit.steps // self._habit.counts[main] or least)
+    def _take_unnumbered(self, segment: Segment) -> None:
+        """What follows the last step. With no marks, it may hold steps that logged no loss."""
+        is_marked = segment.source in (stamps.ANNOTATION, stamps.RUN_STEP)
+        steps = 0 if is_marked else self._steps_by_calls(segment, count_calls(segment))
+        self._account(segment, steps, "no loss logged" if steps else None)
 
-    def _account(self, segment: Segment, steps: int, untimed: str | None = None) -> None:
-        routine, is_step = self._habit.routine, segment.step is not None
-        is_marked = bool(segment.blocks) or not is_step
-        work = [(_category(busy, routine, is_marked), busy) for busy in segment.busy]
+    def _steps_by_calls(self, segment: Segment, counts: Counter[str]) -> int:
+        """How many steps a segment has, going by the main program's calls a step until now."""
+        least = 0 if segment.step is None else max(segment.least_steps, segment.marks)
+        main = self._habit.main_program
+        if main is None:
+            return least
+        return max(least, (counts[main] * self._habit.steps) // self._habit.counts[main])
+
+    def _account(self, segment: Segment, steps: int, untimed: Untimed | None) -> None:
+        routine = self._habit.routine
+        work = [(claims.category_of(busy, routine, segment), busy) for busy in segment.busy]
         training = [busy for category, busy in work if category == PRODUCTIVE]
-        evidence = _evidence(segment, training) if is_step else None
+        evidence = None if segment.step is None else _evidence(segment, training)
         if evidence == "arrays":
             _allow_for_unseen_calls(segment, training, steps)
         end = max(self._start, training[-1].end if training else 0)
         if evidence in ("host", None):
             end = max(end, segment.completed)
 
-        measured = [(category, busy) for category, busy in work if busy.measured]
-        claims = self._left_over + [(category, (busy.start, busy.end)) for category, busy in work]
-        claims += _claims_on_idle_time(segment, evidence)
-        # The host's work between two calls of an unmarked eval is part of the eval.
-        for (category, busy), (next_category, next_busy) in itertools.pairwise(measured):
-            if category == next_category != PRODUCTIVE and not busy.phase:
-                claims.append((category, (busy.end, next_busy.start)))
-        began = segment.began
-        if began is None and self._last:
-            began = self._start
-        if evidence == "host" and began is not None:
-            claims.append((PRODUCTIVE, (began, end)))
-        if self._last is None:
-            first_work = training[0].start if training else segment.began
-            claims.append(("startup", (self._start, first_work or end)))
-
-        spent = _divide(self._start, end, claims)
+        # In order of precedence: the device's work, then the host's phases, then the rest.
+        claimed = self._left_over + [Claim(name, busy.start, busy.end) for name, busy in work]
+        claimed += claims.phase_claims(segment, evidence) + claims.claims_between_calls(work)
+        claimed += self._last_claims(segment, training, evidence, end)
+        spent = claims.divide(self._start, end, claimed)
         if self._last is None and OTHER_PROGRAMS in spent:
             spent["startup"] = spent.get("startup", 0) + spent.pop(OTHER_PROGRAMS)
-        own = {PRODUCTIVE, "data", "other"}
-        own.update(p.name for p in segment.phases if p.is_training or f"phase {p.name}" in routine)
-        stepping = sum(length for category, length in spent.items() if category in own)
+        stepping = _stepping_time(segment, spent, routine)
         if evidence == "host" and not untimed and self._ran_under_a_phase(spent, stepping, steps):
             untimed = "hidden by a phase"
+
+        self._left_over = [claim for claim in claimed if claim.end > end]
         waits = [phase.end - phase.start for phase in segment.phases if phase.name == "data"]
-        step = segment.step
-        if step is None and self._last and self._last.step is not None:
-            step, untimed = self._last.step + steps, "no loss logged" if steps else None
-        interval = Interval(
-            *(step, segment.source, steps, end, spent, stepping),
-            *(sum(waits) if waits else None, evidence, untimed, segment.measures),
+        self._finish(
+            Interval(
+                step=segment.step,
+                source=segment.source,
+                steps=steps,
+                end=end,
+                spent=spent,
+                stepping=stepping,
+                data_wait=sum(waits) if waits else None,
+                evidence=evidence,
+                untimed=untimed,
+                measures=segment.measures,
+            )
         )
-        self._left_over = [claim for claim in claims if claim[1][1] > end]
-        self._start, self._was_cut = end, not is_step
-        if is_step:
-            self._last = interval
-        self._emit(interval)
+
+    def _last_claims(
+        self, segment: Segment, training: list[Busy], evidence: Evidence | None, end: int
+    ) -> list[Claim]:
+        """By the host's clock, all of a step is productive. Before the first is start-up."""
+        if self._last is not None:
+            began = self._start if segment.began is None else segment.began
+            return [Claim(PRODUCTIVE, began, end)] if evidence == "host" else []
+        found = []
+        if evidence == "host" and segment.began is not None:
+            found.append(Claim(PRODUCTIVE, segment.began, end))
+        first_work = training[0].start if training else segment.began
+        return [*found, Claim("startup", self._start, first_work or end)]
 
     def _ran_under_a_phase(self, spent: dict[str, int], stepping: int, steps: int) -> bool:
         """Whether a phase that waited for the device, such as a save, took in the step's time."""
         if self._last is None:
             return False
         interruptions = sum(spent.values()) - stepping - spent.get("compile", 0)
-        expected = self._last.spent.get(PRODUCTIVE, 0) * steps / self._last.steps
-        return 2 * spent.get(PRODUCTIVE, 0) < min(expected, interruptions)
+        expected = self._last.spent[PRODUCTIVE] * steps / self._last.steps
+        return 2 * spent[PRODUCTIVE] < min(expected, interruptions)
+
+    def _finish(self, interval: Interval) -> None:
+        self._start = interval.end
+        if interval.step is not None:  # it has at least one step
+            self._last, self._unnumbered_steps = interval, None
+        elif self._last and self._last.step is not None:
+            self._unnumbered_steps = (self._unnumbered_steps or 0) + interval.steps
+            interval.step = self._last.step + self._unnumbered_steps
+        self._emit(interval)
 
 
-def _evidence(segment: Segment, training: list[Busy]) -> str:
+def _is_a_start_up_log(busy: Busy, first: Segment) -> bool:
+    """Arrays that were logged before the loop, such as a count of parameters, were no step."""
+    is_loose = busy.work.source == stamps.ARRAYS and not (busy.in_step or busy.phase)
+    return is_loose and busy.work.program not in (first.source, "eval")
+
+
+def _set_aside_early_calls(first: Segment, second: Habit) -> None:
+    """A program may also run before the loop, to warm up. The second segment says how often."""
+    allowed = second.counts.copy()
+    for busy in reversed(first.busy):
+        allowed[busy.work.program] -= busy.work.calls
+        if allowed[busy.work.program] < 0 and busy.work.program in second.routine:
+            busy.work = busy.work._replace(program=_NOT_A_STEPS_PROGRAM)
+
+
+def _evidence(segment: Segment, training: list[Busy]) -> Evidence:
     sources = {busy.work.source for busy in training if busy.measured}
     if sources - {stamps.ARRAYS}:
         return "programs"
@@ -263,45 +204,12 @@ def _evidence(segment: Segment, training: list[Busy]) -> str:
 def _allow_for_unseen_calls(segment: Segment, training: list[Busy], steps: int) -> None:
     """Steps and batches that logged nothing are taken to be as long as the one that did."""
     batches = sum(phase.name == "data" for phase in segment.phases)
-    calls = max(segment.blocks or steps // segment.stacked, batches)
+    calls = max(segment.marks or steps // segment.stacked, batches)
     first = training[0]
     first.start -= max(0, calls - len(training)) * (first.end - first.start)
 
 
-def _claims_on_idle_time(segment: Segment, evidence: str | None) -> list[tuple[str, Stretch]]:
-    """The host's phases. Where they overlap, a built-in one wins, and else the inner one."""
-    claims = []
-    for phase in sorted(segment.phases, key=_precedence):
-        # Work that could not be seen is no sign of an idle device.
-        is_unseen = evidence == "host" or (
-            not phase.has_work and (phase.productive or evidence == "arrays")
-        )
-        category = PRODUCTIVE if phase.is_training and is_unseen else phase.name
-        claims.append((category, (phase.start, phase.end)))
-    return claims
-
-
-def _precedence(phase: Phase) -> tuple[int, int]:
-    is_interruption = phase.name in BUILT_IN_PHASES and phase.name != "data"
-    rank = BUILT_IN_PHASES.index(phase.name) if is_interruption else len(BUILT_IN_PHASES)
-    return rank, phase.end - phase.start
-
-
-def _divide(start: int, end: int, claims: list[tuple[str, Stretch]]) -> dict[str, int]:
-    """Each moment goes to the first claim on it, and the rest to `other`."""
-    spent = {PRODUCTIVE: 0}
-    free = [start, end]  # the edges of the stretches that are still unclaimed
-    for category, (low, high) in claims:
-        if low >= high or not free:
-            continue
-        first, last = bisect.bisect_left(free, low), bisect.bisect_right(free, high)
-        cuts_low, cuts_high = [low] * (first % 2), [high] * (last % 2)
-        if taken := _length(cuts_low + free[first:last] + cuts_high):
-            spent[category] = spent.get(category, 0) + taken
-            free[first:last] = cuts_low + cuts_high
-    spent["other"] = _length(free)
-    return spent
-
-
-def _length(edges: list[int]) -> int:
-    return sum(edges[1::2]) - sum(edges[::2])
+def _stepping_time(segment: Segment, spent: dict[str, int], routine: set[str]) -> int:
+    own = {PRODUCTIVE, "data", "other"}
+    own.update(p.name for p in segment.phases if p.is_training or phase_key(p) in routine)
+    return sum(length for category, length in spent.items() if category in own)

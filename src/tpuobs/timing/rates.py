@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tpuobs.model import catalogue, pace, stamps
 from tpuobs.model.stamps import MILLISECOND, SECOND
 from tpuobs.timing.amounts import LoggedAmount
-from tpuobs.timing.ledger import PRODUCTIVE, Interval
+from tpuobs.timing.claims import PRODUCTIVE
+from tpuobs.timing.ledger import Interval
 
 # One short step cannot be timed well from another thread, so those are timed together.
 SHORT_STEP = 18 * MILLISECOND

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tpuobs.model import stamps
 from tpuobs.model.stamps import MILLISECOND, SECOND, Stamp
@@ -13,6 +13,19 @@ from tpuobs.timing.device import Device
 
 # These are never a step's own work, even inside its block.
 BUILT_IN_PHASES = ("compile", "restore", "checkpoint", "eval", "profile", "data")
+
+# Why an interval has no step time. docs/timing.md explains each.
+Untimed = Literal[
+    "first step",
+    "rollback",
+    "restore",
+    "new epoch",
+    "steps renumbered",
+    "leap in step numbers",
+    "no loss logged",
+    "not seen to finish",
+    "hidden by a phase",
+]
 
 # Losses that are logged this close together, with no program between, came from one call.
 _BURST_GAP, _BURST_LENGTH = MILLISECOND, 200 * MILLISECOND
@@ -61,12 +74,12 @@ class Segment:
     source: str | None = None
     stacked: int = 1  # the steps that one call logs
     least_steps: int = 1
-    blocks: int = 0  # step marks; none where the loss numbers the steps
+    marks: int = 0  # marked blocks; none where the loss numbers the steps
     ends: int = 0  # how many times a step has ended in it
     began: int | None = None  # by the host's clock
     completed: int = 0
     waited: bool = False  # the host had the loss when the step completed
-    untimed: str | None = None
+    untimed: Untimed | None = None
     busy: list[Busy] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
     measures: list[stamps.Amount | stamps.Setting] = field(default_factory=list)
@@ -169,7 +182,7 @@ class StepSplitter:
             follows_phase = segment.phases and segment.phases[-1].name not in ("data", "compile")
             if follows_phase and work.program != stamps.LOSS:
                 phase = segment.phases[-1]
-            elif self._ended and self._ended.blocks:
+            elif self._ended and self._ended.marks:
                 segment, in_step = self._ended, True
         if phase and measured:
             phase.has_work = True
@@ -205,13 +218,13 @@ class StepSplitter:
         # evidence, a step is timed together with those after it.
         if ended and ended.step is not None and ended.step <= stamp.step:
             is_unseen = self._sees_device and not ended.is_seen_to_end
-            is_unseen = is_unseen and ended.blocks < _MOST_UNSEEN_STEPS
+            is_unseen = is_unseen and ended.marks < _MOST_UNSEEN_STEPS
             if ended.step == stamp.step or is_unseen or self._is_tiny(ended, stamp.step):
                 self._reopen(ended)
         self._emit_ended()
         segment = self._current
-        segment.began = segment.began if segment.blocks else stamp.at
-        segment.step, segment.blocks, segment.waited = stamp.step, segment.blocks + 1, False
+        segment.began = segment.began if segment.marks else stamp.at
+        segment.step, segment.marks, segment.waited = stamp.step, segment.marks + 1, False
         self._in_block, self._last_mark = True, stamp.at
         for phase in self._open_phases:  # such as one round the whole loop
             phase.in_step = True
@@ -301,6 +314,6 @@ class StepSplitter:
         self._emit_ended()
         rest, self._current = self._current, Segment()
         if self._in_block:
-            self._current.step, self._current.blocks = rest.step, 1
+            self._current.step, self._current.marks = rest.step, 1
         rest.step, rest.source, rest.completed = None, self._source, at
         self._emit(rest)

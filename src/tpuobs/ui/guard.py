@@ -22,6 +22,8 @@ _HEADERS = {
 
 
 class Guard(BaseHTTPMiddleware):
+    """Middleware that every request passes through. It does not change once it is made."""
+
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         super().__init__(app)
         self._token = token

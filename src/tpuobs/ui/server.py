@@ -42,6 +42,8 @@ def _as_json(answer: Callable[[Request], Any]) -> Callable[[Request], Response]:
 
 
 class Dashboard:
+    """The routes' handlers. They run on the server's request threads."""
+
     def __init__(self, store: Store) -> None:
         self._cache = RunCache(store)
         self._viewer: tuple[Path, Viewer] | None = None

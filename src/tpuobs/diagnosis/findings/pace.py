@@ -44,7 +44,7 @@ class Blocks:
         self.aligned = aligned = data.ledger.aligned
         reference = aligned.reference
         is_usable = (reference.steps > 0) & ~data.is_captured(reference.step)
-        usable = np.flatnonzero(is_usable & aligned.reported_by_all)[1:]
+        usable = np.flatnonzero(is_usable & aligned.reported_by_all)[1:]  # the first has start-up
         size = min(_ROWS_PER_BLOCK, max(3, len(usable) // 4))
         self.rows = usable[: len(usable) - len(usable) % size].reshape(-1, size)
         self.steps = reference.steps[self.rows]
@@ -70,6 +70,7 @@ class Blocks:
         return np.stack([one(timing) for timing in self.aligned.ranks])
 
     def episodes(self, flags: NDArray[np.bool_], least: int = 2) -> Iterator[slice]:
+        """Runs of flagged blocks. One block that is not flagged does not end a run."""
         return stretches(flags, least, bridge=1)
 
     def describe(self, finding: Finding, blocks: slice, lost_a_step: Floats) -> Finding:
@@ -86,15 +87,20 @@ class Blocks:
         return finding
 
 
-def _over_peers(values: Floats) -> Floats:
-    """Against the lower median, which for two ranks is the other one."""
-    return np.asarray(values - np.sort(values, axis=0)[(len(values) - 1) // 2])
+def _lower_median(by_rank: Floats) -> Floats:
+    """For two ranks, that is the better one."""
+    return np.asarray(np.sort(by_rank, axis=0)[(len(by_rank) - 1) // 2])
+
+
+def _over_peers(by_rank: Floats) -> Floats:
+    return by_rank - _lower_median(by_rank)
 
 
 def find(data: AttemptData) -> Iterator[Finding]:
     blocks = Blocks(data)
     if len(blocks.rows) < 2:
         return
+    # The device idle for the loader; idle for other host work; and the host in the loader.
     loading, other, wait = map(blocks.by_rank, ("data", "other", "data_wait"))
     excess = rules.Excess(*map(_over_peers, (loading + other, loading, other, wait)))
     by_loader = rules.loader_straggles(excess, blocks.step_time)
@@ -110,7 +116,7 @@ def find(data: AttemptData) -> Iterator[Finding]:
     is_marked = any(timing.data_wait is not None for timing in blocks.aligned.ranks)
     gaps = loading if is_marked else other
     # What a straggler costs is its own finding. What all ranks lose besides is this one.
-    starved = np.where(explained, (gaps - _over_peers(gaps))[0], gaps.max(axis=0))
+    starved = np.where(explained, _lower_median(gaps), gaps.max(axis=0))
     share = rules.INPUT_BOUND if is_marked else _UNMARKED_GAP
     for episode in blocks.episodes(rules.is_notable_gap(starved, blocks.step_time, share)):
         explained[episode] = True

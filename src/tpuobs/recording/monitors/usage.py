@@ -14,6 +14,8 @@ from tpuobs.recording.emitter import Emitter
 
 
 class ProcessUsage:
+    """The monitor thread samples the host, and the `jax` thread the devices."""
+
     def __init__(self, emitter: Emitter) -> None:
         self._emitter = emitter
         self._last = (time.monotonic(), time.process_time())

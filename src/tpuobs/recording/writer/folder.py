@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import errno
 import os
 import queue
@@ -11,7 +12,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from tpuobs.journal.writer import JournalWriter
+from tpuobs.journal.writer import JournalWriter, new_writer_id
 from tpuobs.model import layout
 from tpuobs.model.errors import SettingError
 from tpuobs.model.records import Card
@@ -93,7 +94,9 @@ def open_journal(settings: Settings, card: Card, errors: InternalErrors) -> Jour
         problem = f"dir={str(asked)!r} cannot be written ({error.strerror})"
         if settings.strict or isinstance(error, NotADirectoryError | FileExistsError):
             raise SettingError(f"{problem}. Choose another folder.") from None
-    fallback = _Opening(_temporary_folder, copy.deepcopy(card))
+    fallback = _Opening(
+        _temporary_folder, dataclasses.replace(copy.deepcopy(card), writer=new_writer_id())
+    )
     try:
         journal = fallback.journal()
     except OSError:
