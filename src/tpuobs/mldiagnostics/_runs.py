@@ -10,8 +10,8 @@ from typing import Any
 import tpuobs
 from tpuobs.mldiagnostics import _maxtext
 from tpuobs.model import layout, parsing
+from tpuobs.model.destinations import require_extras
 from tpuobs.model.errors import MissingExtraError
-from tpuobs.model.settings import require_extras
 from tpuobs.recording.errors import say
 
 

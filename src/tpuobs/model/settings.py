@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tpuobs.model import layout, limits, parsing
-from tpuobs.model.destinations import require_extras as require_extras
 from tpuobs.model.parsing import declare
 from tpuobs.model.sidecar_options import LINGER_SECONDS, Options
 

@@ -10,7 +10,8 @@ from time import time as wall_time
 from typing import Any, TypeVar
 
 from tpuobs.model import parsing
-from tpuobs.model.settings import Settings, require_extras
+from tpuobs.model.destinations import require_extras
+from tpuobs.model.settings import Settings
 from tpuobs.recording.batches import Batches, timed_batches
 from tpuobs.recording.errors import InternalErrors, say
 from tpuobs.recording.marks import PhaseMark

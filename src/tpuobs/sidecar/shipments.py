@@ -60,8 +60,12 @@ class Shipments:
     def note_error(self, card: Card, error: DeliveryError) -> None:
         """Leaves it where the run, `sync` and readers will find it."""
         shipment = self.held(card)
-        if shipment and shipment.state.error != str(error) and shipment.folder.exists():
-            shipment.state.error, shipment.state.refused = str(error), not error.retryable
+        if shipment is None or not shipment.folder.exists():
+            return
+        state = shipment.state
+        if (state.error, state.failed_since_close) != (str(error), card.closed):
+            state.error, state.refused = str(error), not error.retryable
+            state.failed_since_close = card.closed
             with contextlib.suppress(OSError):
                 shipment.save()
 

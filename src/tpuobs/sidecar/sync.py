@@ -18,6 +18,8 @@ from tpuobs.sidecar.watcher import Runs, Watcher
 
 @dataclass
 class Outcome:
+    """What became of one destination."""
+
     error: str | None = None  # why the destination is not up to date
     skipped: Counter[str] = field(default_factory=Counter)  # by run: segments that it lacks
 

@@ -138,7 +138,8 @@ class SidecarSupervisor:
         has_sender = self._settings.sidecar or bool(by_hand)
         unsent = self._unsent()
         while has_sender and time.monotonic() < deadline:
-            if all(state.error for state in unsent):
+            # An error from before the close may be over, so it gets one more try.
+            if all(state.error and state.failed_since_close for state in unsent):
                 break
             time.sleep(0.05)
             unsent = self._unsent()
