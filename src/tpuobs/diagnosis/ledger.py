@@ -29,6 +29,8 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 @dataclass
 class AttemptLedger:
+    """One attempt's time, with its ranks merged."""
+
     aligned: AlignedRanks
     rows: dict[str, Floats]  # by category, on the lineup's rows, before redone work is taken out
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -46,6 +48,8 @@ class AttemptLedger:
 
 @dataclass
 class Ledger:
+    """A run's time by category, over all its attempts."""
+
     attempts: list[AttemptLedger]
 
     @property
@@ -192,6 +196,8 @@ def ledger(history: History) -> Ledger:
         for name, row in one.rows.items():
             again = row * redone * (name != "stalled")
             again[:1] *= name == "productive"  # the first row also holds the start-up
+            if name not in ("productive", "data", "other"):
+                again[1:] *= redone[:-1] > 0  # such as the save that the rollback returned to
             one.seconds[name] += float(np.sum(row - again))
             one.seconds["redone"] += float(np.sum(again))
         one.comparable = _comparable(one, 1 - redone)

@@ -12,7 +12,7 @@ from tpuobs.model.records import Card
 from tpuobs.model.settings import default_dir
 from tpuobs.reading.captures import captures
 from tpuobs.reading.history import History
-from tpuobs.reading.listing import RunSummary, summarise
+from tpuobs.reading.listing import StoredRun, summarise
 from tpuobs.store.base import Store
 
 # Through a store, a run that is cut off by an outage looks just like one whose machine has gone.
@@ -20,7 +20,7 @@ from tpuobs.store.base import Store
 _LONGEST_OUTAGE = 24 * 3600.0
 
 
-def remove(store: Store, run: RunSummary, force: bool = False) -> None:
+def remove(store: Store, run: StoredRun, force: bool = False) -> None:
     """Raises TpuobsError if the run may be alive. `force` takes its silence for its end.
 
     Runs such as `name` and `name~2` share a folder, and only this one's files go.
@@ -38,7 +38,7 @@ def remove(store: Store, run: RunSummary, force: bool = False) -> None:
         store.delete(path)
 
 
-def _require_ended(store: Store, run: RunSummary, card: Card, force: bool) -> None:
+def _require_ended(store: Store, run: StoredRun, card: Card, force: bool) -> None:
     is_alive = _is_alive_here(store, card)
     if is_alive or not card.closed:
         raise TpuobsError(f"{run.id} is still running. Stop it first.")
