@@ -125,6 +125,7 @@ def test_follow_prints_new_records_until_the_run_ends(tmp_path):
     assert finish(follow).stdout.endswith("] last\n")
 
 
+@pytest.mark.slow
 def test_a_run_that_dies_at_once_still_has_the_log_that_says_why(tmp_path, folder):
     script(f"""
         import runpy, pathlib

@@ -36,7 +36,7 @@ def test_replicated_values_are_read_locally_and_a_shard_is_never_passed_off_as_t
     run = tpuobs.load("pair")
     assert run.series("total", rank=1).values.tolist() == [10] * 6
     assert "vector" not in set(run.to_pandas().name)
-    trainers = stored_run()._attempts[0].trainers
+    trainers = stored_run().cards_by_attempt[0].trainers
     assert [(card.rank, card.worker) for card in trainers] == [(0, "1"), (1, "0")]
     for rank in (0, 1):
         names = [event["name"] for event in run.events if event["rank"] == rank]

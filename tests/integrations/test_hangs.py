@@ -99,7 +99,7 @@ def test_the_pace_is_learnt_where_no_timeout_is_given(monkeypatch):
             run.log({"loss": 1}, step)
             time.sleep(1.2)
         assert kinds() == []
-        assert 5 < stored_run()._attempts[0].trainers[0].patience < 100
+        assert 5 < stored_run().cards_by_attempt[0].trainers[0].patience < 100
 
 
 def test_watch_posts_each_finding_once_and_local_faults_reach_metrics(runtime):

@@ -31,7 +31,7 @@ def chips_are_released(cluster):
 
 
 def trainers(store=None):
-    return stored_run(store)._attempts[-1].trainers
+    return stored_run(store).cards_by_attempt[-1].trainers
 
 
 def psum():

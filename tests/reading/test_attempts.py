@@ -14,7 +14,10 @@ def grouping(cards):
     """For each run, oldest first: its attempts' writers, as positions in `cards`."""
     shuffled = random.Random(0).sample(cards, len(cards))
     return [
-        [sorted(cards.index(trainer) for trainer in attempt.trainers) for attempt in run._attempts]
+        [
+            sorted(cards.index(trainer) for trainer in attempt.trainers)
+            for attempt in run.cards_by_attempt
+        ]
         for run in summarise(shuffled)[::-1]
     ]
 
@@ -130,4 +133,4 @@ def test_a_launch_that_crashes_before_a_step_belongs_to_the_one_that_follows():
     assert grouping([done, crashed, card(0, 2 * DAY, steps=(10, 19))]) == [[[0], [1], [2]]]
     cards = [done, crashed, card(0, 2 * DAY)]
     assert grouping(cards) == [[[0]], [[1], [2]]]
-    assert [attempt.number for attempt in summarise(cards)[0]._attempts] == [1, 2]
+    assert [attempt.number for attempt in summarise(cards)[0].cards_by_attempt] == [1, 2]

@@ -236,7 +236,7 @@ def test_a_full_disk_that_recovers_loses_nothing_and_one_that_does_not_is_counte
         monkeypatch.setattr(JournalWriter, "_append", full)
         run.log({"loss": 2})
     assert (losses(), tpuobs.load(run.id).status) == ([1], "finished")
-    assert stored_run()._attempts[0].trainers[0].dropped["disk_error"] >= 1
+    assert stored_run().cards_by_attempt[0].trainers[0].dropped["disk_error"] >= 1
     assert capsys.readouterr().err.count("cannot write") == 1
 
 

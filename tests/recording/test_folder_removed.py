@@ -76,6 +76,7 @@ def test_nothing_is_lost_before_the_first_segment_is_sealed(folder, capsys, remo
     assert "were removed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_what_a_store_already_holds_is_not_lost_and_the_rest_follows_it(folder, tmp_path):
     store = tmp_path / "store"
     with tpuobs.run(id="run", store=store, sidecar=True, close_timeout=60) as run:
@@ -97,6 +98,7 @@ def sidecars_of(folder):
     return {pid for pid, words in commands.items() if {"tpuobs.sidecar", str(folder)} <= {*words}}
 
 
+@pytest.mark.slow
 def test_a_new_sidecar_replaces_the_one_whose_lock_was_removed(folder):
     lock = folder / "run" / layout.lock_path("sidecar")
     with tpuobs.run(id="run", sidecar=True):

@@ -49,7 +49,7 @@ def launch(monkeypatch):
 
 
 def trainers():
-    return [card for attempt in stored_run()._attempts for card in attempt.trainers]
+    return [card for attempt in stored_run().cards_by_attempt for card in attempt.trainers]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

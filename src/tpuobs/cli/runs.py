@@ -59,7 +59,7 @@ def runs(
         everything = summarise(opened.cards())
     found = [run for run in everything if wanted(run)]
     if json:
-        output.print_json([run._as_json() for run in found])
+        output.print_json([run.as_json() for run in found])
     elif everything and not found:
         count = formatting.plural(len(everything), "run")
         output.show(f"Of the {count} in {opened.location}, none matches.")
@@ -87,7 +87,7 @@ def show(run: RunArgument = "latest", store: StoreFlag = None, json: JsonFlag = 
         history = open_history(run, store)
         summary = overview(history)
     if json:
-        output.print_json({**history.summary._as_json(), **headline_figures(history), **summary})
+        output.print_json({**history.summary.as_json(), **headline_figures(history), **summary})
         return
     output.show(
         output.table(("", ""), _facts(history.summary, summary)),
@@ -242,6 +242,6 @@ def rm(
     else:
         output.show(f"Removed {found.id} from {opened.location}.")
         local = default_dir()
-        if str(local) != opened.location and (local / found._folder).is_dir():
+        if str(local) != opened.location and (local / found.folder).is_dir():
             command = shlex.join(["tpuobs", "rm", found.id, "--store", str(local)])
             output.show(f"This machine's copy remains, and `sync` would send it again: {command}")

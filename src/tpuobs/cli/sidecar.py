@@ -104,7 +104,7 @@ def sync(
         from tpuobs.reading.listing import find_run
         from tpuobs.store import open_store
 
-        options.run = find_run(open_store(options.dir), run)._folder
+        options.run = find_run(open_store(options.dir), run).folder
     patience = parsing.parse("--timeout", parsing.positive_duration, timeout or 60)
     logging.getLogger("tpuobs").setLevel(logging.ERROR)
     with output.working("Sending"):

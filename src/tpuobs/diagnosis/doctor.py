@@ -8,6 +8,7 @@ from importlib import import_module
 from tpuobs.diagnosis.findings import FAMILIES
 from tpuobs.diagnosis.findings.base import SEVERITIES, AttemptData, Finding, traits_of
 from tpuobs.diagnosis.ledger import Ledger, ledger
+from tpuobs.reading.completeness import is_journal_folder
 from tpuobs.reading.history import History
 
 _FINDERS = [import_module(f"tpuobs.diagnosis.findings.{name}").find for name in FAMILIES]
@@ -89,7 +90,11 @@ def _notes(history: History, time: Ledger) -> list[str]:
             "Device work that logs nothing counts as part of the next step that does."
         )
     present = len({member.rank for member in history.attempts[-1].members})
-    if present < (card.world_size or 0):
+    # In a store, the ranks that an ended run lacks are among its problems.
+    may_be_elsewhere = history.summary.status == "running" or is_journal_folder(
+        history.store, history.folder
+    )
+    if may_be_elsewhere and present < (card.world_size or 0):
         where = f" The others may be in {card.store}." if card.store else ""
         notes.append(f"Only {present} of {card.world_size} ranks are here.{where}")
     return notes + history.problems

@@ -97,8 +97,8 @@ class History:
         self, store: Store, summary: StoredRun, reader: JournalReader | None = None
     ) -> None:
         self.store, self.summary = store, summary
-        self.attempts: list[Attempt] = summary._attempts
-        self.folder = summary._folder
+        self.attempts: list[Attempt] = summary.cards_by_attempt
+        self.folder = summary.folder
         self.reader = reader or JournalReader(store, self.folder)
         self._writers = [(c, a.number) for a in self.attempts for c in a.trainers + a.sidecars]
         self._read: dict[str, Journal] = {}

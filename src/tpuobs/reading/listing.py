@@ -48,20 +48,20 @@ class RunSummary:
 class StoredRun(RunSummary):
     """A summary, with the cards from which the run's journals can be found."""
 
-    _attempts: list[Attempt] = field(repr=False, compare=False)
+    cards_by_attempt: list[Attempt] = field(repr=False, compare=False)
 
     @property
-    def _folder(self) -> str:
-        return self._attempts[0].trainers[0].run
+    def folder(self) -> str:
+        return self.cards_by_attempt[0].trainers[0].run
 
     @property
-    def _id_given(self) -> bool:
-        return self._attempts[0].trainers[0].id_given
+    def id_given(self) -> bool:
+        return self.cards_by_attempt[0].trainers[0].id_given
 
     def public(self) -> RunSummary:
-        return RunSummary(**self._as_json())
+        return RunSummary(**self.as_json())
 
-    def _as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(RunSummary)}
 
 
@@ -96,7 +96,7 @@ def _summarise(run_id: str, attempts: list[Attempt]) -> StoredRun:
         tokens_per_second=headline(catalogue.TOKEN_RATE),
         step_time=headline(catalogue.STEP_TIME),
         mfu=headline(catalogue.MFU),
-        _attempts=attempts,
+        cards_by_attempt=attempts,
     )
 
 
@@ -110,7 +110,7 @@ def summarise(cards: list[Card]) -> list[StoredRun]:
         for folder, own in by_folder.items()
         for number, attempts in enumerate(split_runs(group_attempts(own)), 1)
     ]
-    return sorted(found, key=lambda run: -min(c.opened for c in run._attempts[-1].trainers))
+    return sorted(found, key=lambda run: -min(c.opened for c in run.cards_by_attempt[-1].trainers))
 
 
 def find_run(
@@ -125,7 +125,7 @@ def find_run(
         in_folder = []
     # `name~1` is the first run, for where its id is also the name of later ones.
     match = next((r for r in in_folder if r.id == (folder if number == "1" else wanted)), None)
-    if match and (names == "never" or match.name != wanted or match._id_given):
+    if match and (names == "never" or match.name != wanted or match.id_given):
         return match
     everything = summarise(store.cards())
     named = [run for run in everything if wanted in (run.name, "latest") and names != "never"]

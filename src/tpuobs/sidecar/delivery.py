@@ -22,7 +22,7 @@ class Delivery:
     def __init__(
         self, options: Options, *, leave: Collection[str] = (), is_sync: bool = False
     ) -> None:
-        """`leave` names the sinks that are for some other process to send to."""
+        """`leave` names sinks that another process sends to. `is_sync` is for `tpuobs sync`."""
         self.routes: dict[Destination, Route] = {}
         self._options = options
         self._leave, self._is_sync = leave, is_sync
@@ -35,7 +35,9 @@ class Delivery:
             if self._options.run not in (None, run):
                 continue
             for card in cards:
-                wanted = known.get(card.writer) or self._options.destinations(card)
+                wanted = known.get(card.writer)
+                if wanted is None:
+                    wanted = self._options.destinations(card)
                 self._known[card.writer] = wanted
                 for destination in wanted:
                     if destination.sink not in self._leave:

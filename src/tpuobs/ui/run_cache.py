@@ -32,7 +32,9 @@ class OpenRun:
 
 def _state(summary: StoredRun) -> list[object]:
     return [
-        (c.writer, c.seen, c.closed) for a in summary._attempts for c in a.trainers + a.sidecars
+        (c.writer, c.seen, c.closed)
+        for a in summary.cards_by_attempt
+        for c in a.trainers + a.sidecars
     ]
 
 

@@ -52,7 +52,7 @@ class Dashboard:
         store = self._cache.store
         return {
             "store": store.location,
-            "runs": [run._as_json() for run in summarise(store.cards())],
+            "runs": [run.as_json() for run in summarise(store.cards())],
         }
 
     def verdict(self, request: Request) -> Any:

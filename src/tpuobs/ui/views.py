@@ -58,7 +58,7 @@ def _zoomed(series: Series, query: Query) -> Series:
 
 def _header(run: OpenRun, query: Query) -> Any:
     history = run.history
-    return history.summary._as_json() | {
+    return history.summary.as_json() | {
         "rank_list": history.ranks,
         "history": overview.attempts(history),
     }
