@@ -82,6 +82,7 @@ def test_the_clean_case_agrees_with_googles_library(folder, tmp_path):
     assert found.chip_hours["compile"] == pytest.approx(16 * 30 / 3600)
 
 
+@pytest.mark.slow
 def test_the_rollback_case_agrees_with_googles_library(folder, tmp_path):
     oracle = Oracle()
     oracle.first_steps = [0]

@@ -47,6 +47,7 @@ def steps_of(content):
     return [row[0] for table in Segment.decode(content).tables.values() for row in table.rows()]
 
 
+@pytest.mark.slow
 @given(flushes, st.sampled_from([1, 300, 1 << 20]), st.booleans())
 def test_any_records_round_trip_once_through_sealing(tmp_path_factory, written, size, follows):
     folder = tmp_path_factory.mktemp("run")

@@ -91,10 +91,18 @@ def test_store_none_means_no_store_whatever_the_variable_says(typed, monkeypatch
 
 
 @pytest.mark.parametrize("name", ["store", "dir"])
-@pytest.mark.parametrize("typed", ["$BUCKET/runs", "/mnt/${USER}", "$(STORE)", "{{ .store }}/x"])
+@pytest.mark.parametrize(
+    "typed", ["$BUCKET/runs", "/mnt/${USER}", "$(STORE)", "{{ .store }}/x", "{root}/x", "%TEMP%"]
+)
 def test_a_variable_that_was_not_expanded_is_refused(name, typed):
     with pytest.raises(ValueError, match="was not expanded"):
         Settings.resolve({name: typed})
+
+
+@pytest.mark.parametrize("typed", ["gs//bucket/runs", "gs:bucket/runs", "gs:/bucket"])
+def test_a_mistyped_bucket_is_not_taken_for_a_folder(typed):
+    with pytest.raises(ValueError, match="expected gs://bucket/path"):
+        Settings.resolve({"store": typed})
 
 
 def test_a_folder_may_still_have_such_a_name():

@@ -141,7 +141,8 @@ def test_a_step_that_never_finishes_does_not_hold_up_closing(device):
         os._exit(int(loss.is_ready()))  # JAX's own exit would wait for the step
     """)
     assert "still not ready" in done.stderr
-    assert tpuobs.load("stuck").series("rate").values.tolist() == [1]
+    with pytest.warns(UserWarning, match="the device had not computed them"):
+        assert tpuobs.load("stuck").series("rate").values.tolist() == [1]
 
 
 def test_the_users_sigterm_handler_still_runs_and_may_log():
@@ -235,7 +236,8 @@ def test_a_full_disk_that_recovers_loses_nothing_and_one_that_does_not_is_counte
         assert run.flush()
         monkeypatch.setattr(JournalWriter, "_append", full)
         run.log({"loss": 2})
-    assert (losses(), tpuobs.load(run.id).status) == ([1], "finished")
+    with pytest.warns(UserWarning, match="disk could not be written"):
+        assert (losses(), tpuobs.load(run.id).status) == ([1], "finished")
     assert stored_run().cards_by_attempt[0].trainers[0].dropped["disk_error"] >= 1
     assert capsys.readouterr().err.count("cannot write") == 1
 
@@ -283,6 +285,7 @@ def test_the_journal_stops_at_its_cap_and_the_status_is_still_kept(folder, monke
     assert sum(file.stat().st_size for file in folder.rglob("*.seg")) < 250_000
     assert (tpuobs.runs()[0].status, tpuobs.runs()[0].last_step) == ("finished", 299)
     assert capsys.readouterr().err.count("have reached their") == 1
+    assert "because the journal folder reached its cap" in command("doctor").stdout
 
 
 @pytest.mark.parametrize("name", ["TPUOBS_MAX_JOURNAL_SIZE", "TPUOBS_MAX_PROFILE_SIZE"])
@@ -328,14 +331,18 @@ def test_an_integration_that_never_answers_does_not_hold_up_closing(monkeypatch)
     assert (tpuobs.load(run.id).status, losses()) == ("finished", [1])
 
 
+@pytest.mark.parametrize("first_line", ["import opens", "pass"])
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_workers_that_import_the_script_again_do_not_join_its_run(tmp_path, method):
+def test_workers_that_import_a_module_again_do_not_join_its_run(tmp_path, method, first_line):
+    opens = "import tpuobs\nrun = tpuobs.run(id='module')\ndef load(n): return n"
+    (tmp_path / "opens.py").write_text(opens)
     (tmp_path / "train.py").write_text(f"""
-import multiprocessing, tpuobs
-run = tpuobs.run(id="module")
+{first_line}
 if __name__ == "__main__":
+    import multiprocessing
+    from opens import load, run
     with multiprocessing.get_context({method!r}).Pool(2) as pool:
-        run.log({{"loss": sum(pool.map(abs, [1, 2]))}})
+        run.log({{"loss": sum(pool.map(load, [1, 2]))}})
 """)
     finish(start(sys.executable, tmp_path / "train.py"))
     (attempt,) = tpuobs.load("module").attempts

@@ -184,6 +184,7 @@ def test_one_slow_step_does_not_end_step_timing():
     assert points(run, "perf/step_time")[0] == [*range(1, 20)]
 
 
+@pytest.mark.slow
 def test_a_rate_is_a_total_over_a_time_and_the_same_everywhere():
     with tpuobs.run(tokens_per_step=1000, flops_per_step=1e9, peak_flops=1e12) as run:
         assert run.performance() == {}

@@ -78,3 +78,36 @@ def test_a_sidecars_notes_are_masked(folder):
     write(folder, card(role="sidecar"), notes=notes)
     text = stored(folder)
     assert ("FAKE" in text, text.count("***")) == (False, 3)
+
+
+SECRET = "q8Zr7Lm2Xw9Tb4Nc"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"api_key_prod": SECRET},
+        {"access_tokens": [SECRET]},
+        {"github_pat": SECRET},
+        {"headers": [("x-api-key", SECRET)]},
+        {"credentials": {"key": SECRET}},
+    ],
+)
+def test_a_secret_in_the_config_does_not_come_back_in_an_event(config):
+    with tpuobs.run(config=config) as run:
+        run.event("note", text=f"refused {SECRET}")
+    loaded = tpuobs.load(run.id)
+    assert SECRET not in repr([loaded.config, loaded.events])
+
+
+def test_the_names_of_secrets_and_users_are_not_masked_elsewhere(monkeypatch):
+    monkeypatch.setenv("IMAGE_PULL_SECRET", "llama3-8b")
+    plain = {
+        "model": "llama3-8b",
+        "zone": "us-central2-b",
+        "out": "/home/ml-team1",
+        "fim_token": "[PAD_0]",
+    }
+    others = {"secrets": {"region": "us-central2"}, "repo": "https://ml-team1@example.com/a.git"}
+    tpuobs.run("llama3-8b", config=others | plain).finish()
+    assert plain.items() <= tpuobs.load("llama3-8b").config.items()

@@ -229,6 +229,7 @@ leaves = st.none() | st.floats() | st.integers() | st.text(st.characters()) | st
 trees = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
 
 
+@pytest.mark.slow
 @given(trees, st.integers(1, 300))
 def test_any_value_becomes_strict_json_within_its_budget(value, copies):
     wide = {str(n): value for n in range(copies)}

@@ -17,6 +17,7 @@ from tpuobs.store.base import Store
 if TYPE_CHECKING:
     import pandas
 
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")  # as JSON holds them
 _HEADLINE = (*(field.name for field in fields(RunSummary)), "goodput")
 
 
@@ -89,7 +90,8 @@ def _row(store: Store, run: StoredRun) -> dict[str, Any]:
     history = History(store, run)
     row = asdict(run.public()) | overview.headline_figures(history)
     row["goodput"] = ledger(history).goodput
-    row |= {f"config.{key}": value for key, value in flattened(history.latest("config"))}
+    for key, value in flattened(history.latest("config")):
+        row[f"config.{key}"] = float(value) if value in _NON_FINITE else value
     for metric in overview.metrics(history):
         column = str(Column(metric["name"], as_labels(metric["labels"])))
         if not column == run.loss_name == "loss":  # which is there already

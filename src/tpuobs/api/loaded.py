@@ -43,12 +43,16 @@ class LoadedRun:
     @property
     def config(self) -> dict[str, Any]:
         """The latest attempt's config, with secrets masked."""
-        return copy.deepcopy(self._history.latest("config"))
+        config = self._history.latest("config")
+        self._report_problems()
+        return copy.deepcopy(config)
 
     @property
     def environment(self) -> dict[str, Any]:
         """The latest attempt's `versions`, `flags`, `devices`, `command` and `git_commit`."""
-        return copy.deepcopy(self._history.latest("environment"))
+        environment = self._history.latest("environment")
+        self._report_problems()
+        return copy.deepcopy(environment)
 
     @property
     def names(self) -> list[str]:
@@ -102,9 +106,10 @@ class LoadedRun:
         Raises:
             KeyError: There is no such series, or the labels fit several.
         """
-        series = self._history.series(name, rank, attempt, labels)
-        self._report_problems()
-        return series
+        try:
+            return self._history.series(name, rank, attempt, labels)
+        finally:  # damage may be why it was not found
+            self._report_problems()
 
     def diagnose(self) -> Diagnosis:
         """What `tpuobs doctor` reports: `goodput`, `seconds` by category, and `findings`."""

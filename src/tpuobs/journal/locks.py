@@ -19,7 +19,7 @@ _guards: dict[str, threading.RLock] = {}
 
 def _guard(path: Path) -> threading.RLock:
     """One for each file name, so that a stalled disk holds up no other lock."""
-    return _guards.setdefault(path.name, threading.RLock())
+    return _guards.setdefault(os.path.basename(path), threading.RLock())
 
 
 def _forget_in_child() -> None:

@@ -18,6 +18,12 @@ _JSON_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"')
 _MOST_REMEMBERED_NAMES = 200_000
 
 
+def _header_values(variables: dict[str, str]) -> list[str]:
+    """OTLP's headers are there to authenticate, whatever a vendor calls them."""
+    lists = (text for name, text in variables.items() if re.fullmatch("OTEL_.*_HEADERS", name))
+    return [header.partition("=")[2] for text in lists for header in text.split(",")]
+
+
 class RecordMasker:
     """Learns secrets from the environment, the command line and the config, and masks records.
 
@@ -45,9 +51,12 @@ class RecordMasker:
             if process != self._process:
                 self._process = process
                 self._masker.learn(process)
+                self._masker.learn({"api_key": _header_values(process[0])})
 
     def note(self, note: Note) -> Note:
         """Leaves the keys that readers go by, such as `kind` and `severity`."""
+        if note.get("severity") == "error":  # it may quote a key that was set a moment ago
+            self.expect_changes()
         self._learn_from_process()
         masked, masker = note.copy(), self._masker
         if "values" in note:
@@ -55,6 +64,8 @@ class RecordMasker:
                 masker.learn(note["values"])
             masked["values"] = masker.mask(note["values"])
         if "fields" in note:
+            if note.get("source") == "user":
+                masker.learn(note["fields"])
             masked["fields"] = masker.mask(note["fields"])
         if "message" in note:
             masked["message"] = masker.text(note["message"])

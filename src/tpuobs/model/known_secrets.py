@@ -26,14 +26,22 @@ _WRAPPING = re.compile(r"""\A(?:b?\\*["'])?(?i:Bearer |Basic |Token |ApiKey )?|\
 _PASSWORD_WORDS = {"password", "passwords", "passwd", "pwd", "pass", "passphrase", "secret"}
 # As in `secret_name`, these say where a secret is kept.
 _REFERENCE_WORDS = {"name", "file", "path", "dir", "env", "ref", "project", "manager", "backend"}
-_REFERENCE_WORDS |= {"host", "port", "addr", "region", "version", "user", "username"}
+_REFERENCE_WORDS |= {"host", "port", "addr", "region", "version", "user", "username", "id", "arn"}
 _STOCK_PASSWORDS = {"password", "postgres", "disabled", "required", "optional", "undefined"}
+
+
+def is_reference(name: str) -> bool:
+    """Whether it only says where a secret is kept, as an image's pull secret does."""
+    words = redact.words_of(name)
+    return bool(words) and (words[-1] in _REFERENCE_WORDS or "pull" in words)
 
 
 def is_distinctive(name: str, value: str) -> bool:
     """Whether that secret's value could be masked anywhere without hiding ordinary text."""
     last_word = (redact.words_of(name) or ("",))[-1]
-    if not _SHORTEST <= len(value) <= _LONGEST or last_word in _REFERENCE_WORDS:
+    # A long user name in an address is a token.
+    is_token = name == "user" and len(value) > _LONGEST_CHOICE
+    if not _SHORTEST <= len(value) <= _LONGEST or (is_reference(name) and not is_token):
         return False
     if name == "PWD" or redact.MASK in value:
         return False

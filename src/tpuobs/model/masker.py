@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpuobs.model import redact
-from tpuobs.model.known_secrets import KnownSecrets
+from tpuobs.model.known_secrets import KnownSecrets, is_reference
 from tpuobs.model.redact import MASK
 
 _FLAG = re.compile(r"-[\w.-]+")
-_VARIABLE = re.compile(r"[A-Z][A-Z0-9_-]*")
+_VARIABLE = re.compile(r"[A-Z][A-Z0-9_-]*|[Xx]-[\w-]+")  # or an HTTP header
 _ASSIGNMENT = re.compile(r"([\w.+-]+)=(.*)", re.DOTALL)
 # Under a secret's name, a smaller number is a count or a switch, and worth showing.
 _SMALLEST_SECRET_NUMBER = 1000
@@ -97,8 +97,11 @@ class Masker:
         elif isinstance(value, list):
             for item in value:
                 self._learn_all(name, item)
-        elif isinstance(value, dict) and _MIXED_SECTIONS.isdisjoint(redact.words_of(name)):
-            self._learn_all(name, list(value.values()))
+        elif isinstance(value, dict):
+            is_mixed = not _MIXED_SECTIONS.isdisjoint(redact.words_of(name))
+            for key, item in value.items():
+                if not is_mixed or str(key).lower() == "key":
+                    self._learn_all(str(key) if is_reference(str(key)) else name, item)
 
 
 def _name_in(data: Mapping[Any, Any], key: str, parent: str) -> str:

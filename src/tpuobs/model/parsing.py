@@ -23,7 +23,7 @@ T = TypeVar("T")
 # What people type to mean that there is no store. A folder of such a name is `./none`.
 _NO_STORE = ("none", "null", "false", "off", "no", "0")
 # As a shell, Kubernetes or a template leaves a variable that it did not fill in.
-_UNEXPANDED = re.compile(r"\$[A-Za-z_]\w*|\$\{.*?\}|\$\(.*?\)|\{\{.*?\}\}")
+_UNEXPANDED = re.compile(r"\$[A-Za-z_]\w*|\$\{.*?\}|\$\(.*?\)|\{\{.*?\}\}|\{\w+\}|%\w+%")
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SECONDS |= {"second": 1, "seconds": 1, "minute": 60, "minutes": 60, "hour": 3600, "hours": 3600}
@@ -157,7 +157,7 @@ def _refuse_unexpanded(value: Any) -> None:
 def folder(value: Any) -> Path:
     _refuse_unexpanded(value)
     typed = os.fspath(value).strip().removeprefix("file://")
-    if not typed or "://" in typed or typed.lower().startswith("gs:/") or "\0" in typed:
+    if not typed or "://" in typed or typed.lower().startswith(("gs:", "gs//")) or "\0" in typed:
         raise ValueError("expected a folder on a local disk")
     return Path(os.path.abspath(os.path.expanduser(typed)))
 

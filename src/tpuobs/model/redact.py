@@ -12,12 +12,23 @@ MASK = "***"
 _SECRET_WORDS = {"password", "passwd", "pwd", "passphrase", "secret", "apikey", "authorization"}
 _SECRET_WORDS |= {"passwords", "secrets"}
 _SECRET_LAST_WORDS = {"credential", "credentials", "cookie", "signature", "sig", "auth", "webhook"}
-_SECRET_LAST_WORDS |= {"creds", "cookies", "webhooks", "dsn"}
+_SECRET_LAST_WORDS |= {"creds", "cookies", "webhooks", "dsn", "jwt", "bearer"}
 _SECRET_KEYS = {"api", "access", "private", "secret", "account", "license", "encryption", "wandb"}
 _SECRET_KEYS |= {"signing", "auth", "client", "ssh", "openai", "service", "app", "master"}
 _SECRET_KEYS |= {"anthropic", "gemini", "claude", "cohere", "groq", "openrouter", "comet", "hf"}
 _SECRET_KEYS |= {"huggingface", "neptune", "kaggle", "github", "slack", "aws", "azure", "google"}
-_SECRET_KEYS |= {"hmac", "sas", "deploy", "subscription", "consumer", "clearml", "mlflow"}
+_SECRET_KEYS |= {
+    "hmac",
+    "sas",
+    "deploy",
+    "subscription",
+    "consumer",
+    "clearml",
+    "mlflow",
+    "together",
+}
+# Last words that only say which of several it is, as in `api_key_prod`.
+_VARIANTS = {"prod", "production", "dev", "staging", "backup", "old", "primary", "read", "write"}
 # Words in a section's name that do not say whose section it is.
 _SECTION_WORDS = {"config", "cfg", "settings", "options", "args", "params"}
 # A `pass` is otherwise a model's or a compiler's.
@@ -32,7 +43,9 @@ _FORMS = {"json", "yaml", "pem", "base", "b", "str", "string", "value", "v"}
 _VOCABULARY = {"bos", "eos", "eot", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop"}
 _VOCABULARY |= {"per", "special", "image", "video", "audio", "next", "first", "last", "class"}
 _VOCABULARY |= {"max", "min", "num", "n", "blank", "padding", "sentinel", "prefix", "new", "eod"}
-_VOCABULARY_ENTRY = re.compile(r"""["']?(-?\d{1,7}|<[^\s<>]{1,40}>)["')\]}]{0,4}""")
+_VOCABULARY_ENTRY = re.compile(
+    r"""["']?(-?\d{1,7}|<[^\s<>]{1,40}>|\[[A-Z_\d]{1,20}\])["')\]}]{0,4}"""
+)
 
 # A password may hold a slash, but digits and a slash are a port and a path.
 _URL_USER = re.compile(
@@ -81,7 +94,7 @@ def words_of(name: str) -> tuple[str, ...]:
     for word in re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()):
         joined = _RUN_TOGETHER.fullmatch(word)
         words += joined.groups() if joined else [word]
-    while words and (words[-1] in _FORMS or words[-2:] == ["webhook", "url"]):
+    while words and (words[-1] in _FORMS | _VARIANTS or words[-2:] == ["webhook", "url"]):
         words.pop()
     return tuple(words)
 
@@ -94,7 +107,7 @@ def is_secret(name: str, value: object = None) -> bool:
     if last == "token":
         is_entry = isinstance(value, str) and _VOCABULARY_ENTRY.fullmatch(value)
         return not (is_entry or isinstance(value, int) or _VOCABULARY.intersection(before))
-    if last in ("key", "keys"):
+    if last in ("key", "keys", "tokens", "pat"):
         return bool(_SECRET_KEYS.intersection(before))
     if last == "pass":
         return not before or before[-1] in _LOGINS
@@ -128,7 +141,7 @@ def find_secrets(text: str) -> list[Found]:
     found += [Found(*match.span(), "") for match in _KNOWN_SHAPES.finditer(text)]
     for match in _URL_USER.finditer(text):
         user = match[1] or match[2] or ""
-        name = "password" if user else ""
+        name = "password" if user else "user"
         found.append(Found(match.start() + len(user), match.end() - len("@"), name))
     return sorted(found)
 

@@ -25,6 +25,13 @@ def _collector_names(value: object) -> tuple[str, ...] | None:
     return names or None
 
 
+def _pem_file(value: object) -> Path:
+    path = parsing.folder(value)
+    if not path.is_file():
+        raise ValueError("expected a PEM file, and there is none there")
+    return path
+
+
 @dataclass
 class Options:
     """The plain fields come from whoever starts the sidecar. Declared ones are also variables."""
@@ -44,8 +51,8 @@ class Options:
     no_collector: tuple[str, ...] = declare(_collector_names, ())
     driver_logs: Path | None = declare(parsing.folder)
     all_ranks: bool = declare(parsing.switch, False)
-    tls_cert: Path | None = declare(parsing.folder)
-    tls_key: Path | None = declare(parsing.folder)
+    tls_cert: Path | None = declare(_pem_file)
+    tls_key: Path | None = declare(_pem_file)
 
     @property
     def collectors(self) -> list[str]:

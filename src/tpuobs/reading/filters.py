@@ -34,7 +34,7 @@ def _unix_time(value: Any) -> float:
         seconds = parsing.duration(value)
     except ValueError:
         raise ValueError("expected an age such as 2h or 7d, or a date such as 2026-12-01") from None
-    return seconds if seconds > _EARLIEST_UNIX_TIME else time.time() - seconds
+    return seconds if seconds > _EARLIEST_UNIX_TIME or value == 0 else time.time() - seconds
 
 
 def _matches(text: str | None, pattern: str | None) -> bool:

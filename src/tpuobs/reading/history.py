@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,15 @@ from tpuobs.reading.journals import Floats, Journal, JournalReader
 from tpuobs.reading.listing import StoredRun, find_run
 from tpuobs.store import open_store
 from tpuobs.store.base import Store
+
+# The drops that leave gaps in a run. The others are values that could not be logged at all.
+_WHY_LOST = {
+    "journal_cap": "the journal folder reached its cap",
+    "queue_full": "the trainer's queue was full",
+    "disk_error": "the journal's disk could not be written",
+    "never_ready": "the device had not computed them when the run closed",
+    "series_limit": "the run had too many series",
+}
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,17 @@ def combined_notes(journal: Journal, kind: str) -> dict[str, Any]:
     return combined
 
 
+def _losses(cards: Iterable[Card]) -> list[str]:
+    dropped: Counter[str] = Counter()
+    for card in cards:
+        dropped.update(card.dropped)
+    return [
+        f"Some values or records were not kept ({dropped[reason]:,}), because {why}."
+        for reason, why in _WHY_LOST.items()
+        if dropped[reason]
+    ]
+
+
 class History:
     """A run's journals, read when first needed. `LoadedRun` is its public face."""
 
@@ -155,6 +176,7 @@ class History:
         """What a reader should know before trusting what has been read so far."""
         found = [problem for journal in self._read.values() for problem in journal.problems]
         found += self.reader.missing_writers(self.attempts)
+        found += _losses(card for card, _ in self._writers)
         for attempt in self.attempts:
             found += [
                 f"Two processes claimed rank {rank} in attempt {attempt.number}. Both are kept; "

@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import time
+import traceback
 from pathlib import Path
 
 from tpuobs.instrument.jax_private import distributed_state
@@ -26,9 +27,19 @@ def is_interactive() -> bool:
 
 
 def is_spawned_helper() -> bool:
-    """Whether `multiprocessing` is importing the script again, to start a loader's worker."""
-    process = sys.modules.get("multiprocessing.process")
-    return bool(process and getattr(process.current_process(), "_inheriting", False))
+    """Whether `multiprocessing` is importing the user's module again, in a loader's worker.
+
+    It imports the script as the worker starts, and other modules as it unpickles a task.
+    """
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None:
+        return False
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        return True
+    callers = {
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    }
+    return multiprocessing.parent_process() is not None and "multiprocessing.queues" in callers
 
 
 def _process_age() -> float:
